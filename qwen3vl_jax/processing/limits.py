@@ -1,0 +1,13 @@
+"""What is refused before it can exhaust the host. Each limit lies above what phones and cameras make."""
+
+MAX_ASPECT_RATIO = 200
+MAX_SOURCE_PIXELS = 2**28
+"""Of a picture or a frame as stored: a 200-megapixel phone photo fits."""
+MAX_RESIZED_PIXELS = 2**31
+"""Of one item after resizing: a million tokens of video."""
+MAX_SAMPLED_FRAMES = 8192
+MAX_SOURCE_FRAMES = 2**22
+"""Nineteen hours at 60 frames a second."""
+MAX_IMAGE_BYTES = 2**30
+MAX_DOWNLOAD_BYTES = 2**30
+MAX_DOWNLOAD_SECONDS = 120

@@ -1,0 +1,114 @@
+"""Takes a picture or a clip to patches in two steps, so that its cost in tokens is known before the pixel work."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, UInt8
+from PIL import Image
+
+from qwen3vl_jax.config import VisionConfig
+from qwen3vl_jax.errors import InputError, SetupError
+from qwen3vl_jax.processing.image import Picture
+from qwen3vl_jax.processing.messages import MediaPart
+from qwen3vl_jax.processing.options import Kind, MediaOptions
+from qwen3vl_jax.processing.prompt import MediaItem
+from qwen3vl_jax.processing.sampling import block_times, check_frames, sample_frames
+from qwen3vl_jax.processing.sizing import image_grid, video_grid
+from qwen3vl_jax.processing.sources import Fetch, describe, named, resolve
+
+
+@dataclass(frozen=True)
+class MediaPlan:
+    """An item that is measured but not yet decoded."""
+
+    kind: Kind
+    name: str
+    grid_thw: tuple[int, int, int]
+    frames: Callable[[], Iterable[Image.Image]]
+    times: Sequence[float] = ()
+    """Of each block of a clip, in seconds."""
+
+
+def plan_media(part: MediaPart, options: MediaOptions, vision: VisionConfig, fetch: Fetch | None) -> MediaPlan:
+    options = options.overridden_by(part.options)
+    with named(part.name):
+        if part.kind == "image":
+            picture = Picture(part.source, fetch)
+            grid = image_grid(picture.height, picture.width, options, vision)
+            return MediaPlan("image", part.name, grid, lambda: [picture.decode()])
+        measure = _measure_frames if part.is_frame_list else _measure_clip
+        height, width, times, frames = measure(part, options, fetch)
+        grid = video_grid(len(times), height, width, options, vision)
+        return MediaPlan("video", part.name, grid, frames, block_times(times, vision.temporal_patch_size))
+
+
+_Measured = tuple[int, int, Float[np.ndarray, " sampled"], Callable[[], Iterable[Image.Image]]]
+
+
+def _measure_clip(part: MediaPart, options: MediaOptions, fetch: Fetch | None) -> _Measured:
+    try:
+        from qwen3vl_jax.processing.video import Clip
+    except ImportError as error:
+        raise SetupError(f"Reading a clip needs PyAV ({error}). Run `pip install av`.") from None
+    clip = Clip(resolve(part.source, fetch))
+    indices = sample_frames(clip.times, clip.rate, options)
+    return clip.height, clip.width, clip.times[indices], lambda: clip.frames(indices)
+
+
+def _measure_frames(part: MediaPart, options: MediaOptions, fetch: Fetch | None) -> _Measured:
+    sources = part.source if isinstance(part.source, list | tuple) else np.asarray(part.source)
+    if isinstance(sources, np.ndarray) and sources.ndim != 4:
+        raise InputError(f"An array of {sources.shape} is not a clip. Give [frames, height, width, channels].")
+    count = check_frames(len(sources))
+    times = np.arange(count) / (options.fps or 2) if part.timestamps is None else _times(part.timestamps, count)
+    names = [describe(source) or f"frame {index + 1}" for index, source in enumerate(sources)]
+    pictures = []
+    for name, source in zip(names, sources, strict=True):
+        with named(name):
+            pictures.append(Picture(source, fetch))
+
+    def frames() -> Iterable[Image.Image]:
+        for name, picture in zip(names, pictures, strict=True):
+            with named(name):
+                yield picture.decode()
+
+    return pictures[0].height, pictures[0].width, times, frames
+
+
+def _times(timestamps: Any, count: int) -> Float[np.ndarray, " frames"]:
+    try:
+        times = np.asarray(timestamps, float)
+        if times.shape == (count,) and times[0] >= 0 and times[-1] < 1e9 and (np.diff(times) >= 0).all():
+            return times
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"timestamps must be {count} rising times in seconds, one a frame, not {timestamps!r:.80}.")
+
+
+def load_media(plan: MediaPlan, spans: Sequence[tuple[int, int]], vision: VisionConfig) -> MediaItem:
+    blocks, rows, columns = plan.grid_thw
+    depth = 1 if plan.kind == "image" else vision.temporal_patch_size
+    patches = np.empty((blocks * depth, rows * columns, vision.patch_size**2 * 3), np.uint8)
+    size = (columns * vision.patch_size, rows * vision.patch_size)
+    with named(plan.name):
+        for index, frame in enumerate(plan.frames()):
+            resized = frame if frame.size == size else frame.resize(size, Image.Resampling.BICUBIC)
+            _cut(np.asarray(resized), patches[index], vision)
+    # The last frame fills up the last block.
+    patches[index + 1 :] = patches[index]
+    patches = patches.reshape(blocks, depth, *patches.shape[1:])
+    digest = hashlib.sha256(repr((plan.grid_thw, depth)).encode())
+    digest.update(patches.data)
+    return MediaItem(plan.kind, plan.grid_thw, patches, tuple(spans), digest.digest())
+
+
+def _cut(
+    frame: UInt8[np.ndarray, "height width 3"], out: UInt8[np.ndarray, "patches pixels"], vision: VisionConfig
+) -> None:
+    patch, merge = vision.patch_size, vision.merge_size
+    windows = frame.reshape(-1, merge, patch, frame.shape[1] // (merge * patch), merge, patch * 3)
+    ordered = windows.transpose(0, 3, 1, 4, 2, 5)
+    out.reshape(ordered.shape)[...] = ordered

@@ -1,0 +1,163 @@
+"""Brings Qwen's and OpenAI's message forms to the one that the template renders, and takes the media out."""
+
+import json
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from etils.epath import Path
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing.options import Kind, MediaOptions
+from qwen3vl_jax.processing.sources import describe, named
+
+Message = dict[str, Any]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+_SOURCE_KEYS = (*_KINDS, "url", "path")
+# Hints for other servers' caches, which say nothing about the content.
+_HINTS = ("type", "uuid", "cache_control")
+_DETAIL = {"low": MediaOptions(max_pixels=512 * 512), **dict.fromkeys(("auto", "high", "original"), MediaOptions())}
+
+
+@dataclass(frozen=True, eq=False)
+class MediaPart:
+    kind: Kind
+    source: Any
+    name: str
+    """For error messages."""
+    options: MediaOptions = field(default_factory=MediaOptions)
+    timestamps: Any = None
+
+    @property
+    def is_frame_list(self) -> bool:
+        return isinstance(self.source, list | tuple) or hasattr(self.source, "__array__")
+
+
+def normalise(messages: Sequence[Any]) -> tuple[list[Message], list[MediaPart]]:
+    """The messages with bare placeholders for their media, and the media in order."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError('Messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].')
+    turns, media = [], list[MediaPart]()
+    for index, message in enumerate(messages):
+        with named(f"Message {index + 1}"):
+            turns.append(_turn(_fields(message), media))
+    return turns, media
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    # The openai client returns pydantic objects, and its users append them to their lists.
+    value = value.model_dump() if hasattr(value, "model_dump") else value
+    if not isinstance(value, Mapping):
+        raise InputError(f"Expected a JSON object, not {value!r:.80}.")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def _turn(message: dict[str, Any], media: list[MediaPart]) -> Message:
+    role = _ROLES.get(str(message.get("role")))
+    if role is None:
+        raise InputError(f"Its role is {message.get('role')!r:.40}. Use one of {', '.join(_ROLES)}.")
+    for key in ("function_call", "audio", "image", "images", "video", "videos", "image_url", "video_url"):
+        if key in message:
+            raise InputError(f"{key!r} is not read here. Put media in the content's parts, and calls in tool_calls.")
+    if "content" not in message and role != "assistant":
+        raise InputError("It has no content.")
+    content = message.get("content", message.get("refusal", ""))
+    if isinstance(content, list | tuple):
+        content = [_part(part, role, media) for part in content]
+    elif not isinstance(content, str):
+        raise InputError(f"Its content must be a string or a list of parts, not {content!r:.80}.")
+    turn = {**message, "role": role, "content": content}
+    if "reasoning" in turn:
+        turn.setdefault("reasoning_content", turn["reasoning"])
+    if not isinstance(turn.get("reasoning_content", ""), str):
+        raise InputError("Its reasoning_content must be a string.")
+    if calls := turn.get("tool_calls"):
+        if role != "assistant" or not isinstance(calls, list | tuple):
+            raise InputError("tool_calls must be a list, in an assistant's message.")
+        turn["tool_calls"] = [_tool_call(_fields(call)) for call in calls]
+    return turn
+
+
+def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = _fields(call.get("function", call))
+    if not isinstance(function.get("name"), str):
+        raise InputError("One of its tool calls has no function name.")
+    function["arguments"] = function.get("arguments") or {}
+    return {**call, "function": function} if "function" in call else function
+
+
+def _part(raw: Any, role: str, media: list[MediaPart]) -> dict[str, str]:
+    part = {"text": raw} if isinstance(raw, str) else _fields(raw)
+    form = str(part.get("type") or next((key for key in _KINDS if key in part), "text"))
+    if form in ("text", "refusal"):
+        if not isinstance(part.get(form), str) or any(key in part for key in _KINDS):
+            raise InputError(f"A text part must have a string as its {form}, and no media: {raw!r:.80}.")
+        return {"type": "text", "text": part[form]}
+    if form not in _KINDS:
+        raise InputError(f"A part has the type {form!r:.40}. Use text, {', '.join(_KINDS)}.")
+    if role not in ("user", "tool"):
+        raise InputError(f"The model takes no {_KINDS[form]} in a {role} message. Move it to a user's message.")
+    media.append(media_part(_KINDS[form], part, 1 + sum(item.kind == _KINDS[form] for item in media)))
+    return {"type": _KINDS[form]}
+
+
+def media_part(kind: Kind, part: Mapping[str, Any], number: int) -> MediaPart:
+    rest = {key: value for key, value in _fields(part).items() if key not in _HINTS}
+    keys = [key for key in _SOURCE_KEYS if key in rest and _KINDS.get(key, kind) == kind]
+    if len(keys) != 1:
+        raise InputError(f'{kind.title()} {number} needs one source, as in {{"type": "{kind}", "{kind}": PATH}}.')
+    source = rest.pop(keys[0])
+    if isinstance(source, Mapping):
+        rest |= _fields(source)
+        # The hub's datasets store a picture as its bytes and its former path.
+        found = [rest.pop(key) for key in ("url", "bytes", "path") if key in rest]
+        if not found:
+            raise InputError(f"{kind.title()} {number} has no url.")
+        source = found[0]
+    name = describe(source) or f"{kind.title()} {number}"
+    with named(name):
+        timestamps = rest.pop("timestamps", None) if kind == "video" else None
+        if (detail := str(rest.pop("detail", "auto"))) not in _DETAIL:
+            raise InputError(f"detail is {detail!r:.40}. Use one of {', '.join(_DETAIL)}.")
+        options = _DETAIL[detail].overridden_by(MediaOptions.from_dict(rest, kind))
+        item = MediaPart(kind, source, name, options, timestamps)
+        if timestamps is not None and not item.is_frame_list:
+            raise InputError("timestamps go with a list of frames. A file has its own.")
+        sampling = (options.num_frames, options.min_frames, options.max_frames, options.video_start, options.video_end)
+        if item.is_frame_list and any(sampling):
+            raise InputError("A list of frames is not sampled again. Give it only fps or timestamps.")
+    return item
+
+
+def read_messages(path: str | os.PathLike[str]) -> list[Message]:
+    """A JSON list of messages. A relative media path is looked for beside the file, then in the working directory."""
+    file = Path(path)
+    try:
+        messages = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror or error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON: {error}.") from None
+    with named(str(file)):
+        normalise(messages)
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            message["content"] = [_beside(file.parent, p) if isinstance(p, dict) else p for p in message["content"]]
+    return messages
+
+
+def _beside(folder: Path, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _beside(folder, item) if key in _SOURCE_KEYS else item for key, item in value.items()}
+    if isinstance(value, list):
+        return [_beside(folder, item) for item in value]
+    if isinstance(value, str) and "://" not in value and not pathlib.Path(value).is_absolute():
+        with suppress(OSError, ValueError):
+            if not value.startswith("data:") and (folder / value).exists():
+                return str(folder / value)
+    return value

@@ -1,0 +1,151 @@
+"""Pixel budgets and frame sampling, and the names that other libraries give them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any, Literal
+
+from qwen3vl_jax.errors import InputError
+
+Kind = Literal["image", "video"]
+
+_RANGES = (
+    ("min_pixels", "max_pixels"),
+    ("min_frame_pixels", "max_frame_pixels"),
+    ("min_video_pixels", "max_video_pixels"),
+    ("min_frames", "max_frames"),
+)
+_FRACTIONAL = ("fps", "video_start", "video_end")
+_ALIASES = {
+    "nframes": "num_frames",
+    "sample_fps": "fps",
+    "image_min_pixels": "min_pixels",
+    "image_max_pixels": "max_pixels",
+    "video_min_pixels": "min_frame_pixels",
+    "video_max_pixels": "max_frame_pixels",
+    "video_fps": "fps",
+    "video_min_frames": "min_frames",
+    "video_max_frames": "max_frames",
+    "max_video_tokens": "max_frame_tokens",
+}
+_IMAGE_FIELDS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+
+
+@dataclass(frozen=True)
+class MediaOptions:
+    """None leaves a setting to the level below: a part overrides its request, and a request the checkpoint."""
+
+    min_pixels: int | None = None
+    """Of a picture."""
+    max_pixels: int | None = None
+    """Of a picture. It also holds a clip's frames, unless `max_frame_pixels` is given."""
+    min_frame_pixels: int | None = None
+    max_frame_pixels: int | None = None
+    max_frame_tokens: int | None = None
+    """The cap on a frame where `max_frame_pixels` is not given."""
+    min_video_pixels: int | None = None
+    max_video_pixels: int | None = None
+    """Of all the sampled frames of a clip together."""
+    resized_height: int | None = None
+    resized_width: int | None = None
+    """An exact size, rounded to whole tokens, in place of any budget."""
+    fps: float | None = None
+    """Frames to sample a second. For a list of frames, the rate at which they were taken."""
+    num_frames: int | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    video_start: float | None = None
+    video_end: float | None = None
+    """The part of a clip to sample, in seconds."""
+
+    def __post_init__(self) -> None:
+        given = self._given()
+        for name, value in given.items():
+            object.__setattr__(self, name, _number(name, value))
+        for low, high in (*_RANGES, ("video_start", "video_end")):
+            if low in given and high in given and given[low] > given[high]:
+                raise InputError(f"{low} ({given[low]}) is above {high} ({given[high]}). Change one of them.")
+        if self.fps and self.num_frames:
+            raise InputError("fps and num_frames both say how many frames to sample. Give only one.")
+        if (self.resized_height is None) != (self.resized_width is None):
+            raise InputError("Give both resized_height and resized_width, or neither.")
+
+    @staticmethod
+    def from_dict(raw: Mapping[str, Any], kind: Kind | None = None) -> "MediaOptions":
+        """Reads our names and those of transformers, qwen-vl-utils and vLLM. `kind` is that of a single item."""
+        values: dict[str, Any] = {}
+        for key, value in _mapping("Media options", raw).items():
+            if value is not None and key not in ("images_kwargs", "videos_kwargs"):
+                for name, number in _translate(key, value, kind).items():
+                    if values.setdefault(name, number) != number:
+                        raise InputError(f"{name} is given twice, as {values[name]!r} and by {key}. Keep one.")
+        options = MediaOptions(**values)
+        if raw.get("images_kwargs") is not None:
+            options = options.overridden_by(MediaOptions.from_dict(raw["images_kwargs"], "image"))
+        if raw.get("videos_kwargs") is not None:
+            options = options.overridden_by(MediaOptions.from_dict(raw["videos_kwargs"], "video"))
+        return options
+
+    def overridden_by(self, other: "MediaOptions | None") -> "MediaOptions":
+        """`other`'s settings win, and ours give way where they would contradict them."""
+        if other is None or not (new := other._given()):
+            return self
+        merged = {**self._given(), **new}
+        for low, high in _RANGES:
+            if low in merged and high in merged and merged[low] > merged[high]:
+                merged[low] = merged[high] = new.get(low) or new[high]
+        for winner, loser in (("fps", "num_frames"), ("num_frames", "fps"), ("max_frame_tokens", "max_frame_pixels")):
+            if winner in new and loser not in new:
+                merged[loser] = None
+        return replace(self, **merged)
+
+    def _given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def _translate(key: str, value: Any, kind: Kind | None) -> dict[str, Any]:
+    """The fields that one key of another library sets."""
+    name = _ALIASES.get(key, key)
+    if name == "size":
+        # As in transformers, a size bounds a picture, but all the frames of a clip together.
+        bounds = {"shortest_edge": "min", "longest_edge": "max", "min_pixels": "min", "max_pixels": "max"}
+        if unknown := set(_mapping("size", value)) - set(bounds):
+            raise InputError(f"size takes shortest_edge and longest_edge, in pixels of area, not {unknown.pop()!r}.")
+        targets = {"image": ["pixels"], "video": ["video_pixels"], None: ["pixels", "video_pixels"]}[kind]
+        return {f"{bounds[edge]}_{target}": v for edge, v in value.items() for target in targets if v is not None}
+    if name in ("size.shortest_edge", "size.longest_edge", "shortest_edge", "longest_edge"):
+        return _translate("size", {name.removeprefix("size."): value}, kind)
+    if name in ("do_resize", "do_sample_frames", "cap_pixels_per_frame"):
+        if value is not True:
+            raise InputError(f"{name} cannot be switched off. Set a pixel budget, or pass a list of frames.")
+        return {}
+    if kind == "image" and name not in _IMAGE_FIELDS:
+        raise InputError(f"{key!r} is not an option of a picture. Those are size, {', '.join(_IMAGE_FIELDS)}.")
+    if name == "total_pixels":
+        # qwen-vl-utils counts the two frames of a block once.
+        return {"max_video_pixels": 2 * _number(name, value)}
+    if kind == "video" and name in ("min_pixels", "max_pixels"):
+        return {name.replace("_", "_frame_"): value}
+    if name not in (known := [field.name for field in fields(MediaOptions)]):
+        raise InputError(f"{key!r} is not a media option. Those are size, total_pixels, {', '.join(known)}.")
+    return {name: value}
+
+
+def _mapping(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{name} must be a JSON object, not {value!r:.80}.")
+    return value
+
+
+def _number(name: str, value: Any) -> float:
+    number = (
+        float(value) if isinstance(value, Real) and not isinstance(value, bool) and -1 < value < 2**53 else math.nan
+    )
+    if name in _FRACTIONAL:
+        if number > 0 or (number == 0 and name == "video_start"):
+            return number
+        raise InputError(f"{name} must be a positive number, not {value!r:.80}.")
+    if number > 0 and number.is_integer():
+        return int(number)
+    raise InputError(f"{name} must be a positive whole number, not {value!r:.80}.")

@@ -1,0 +1,198 @@
+"""Puts text and media together into a Prompt."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+from jaxtyping import Float32, Int32
+
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.processing.media import MediaPlan, load_media, plan_media
+from qwen3vl_jax.processing.messages import MediaPart, media_part, normalise
+from qwen3vl_jax.processing.options import Kind, MediaOptions
+from qwen3vl_jax.processing.positions import find_spans, mrope_positions
+from qwen3vl_jax.processing.prompt import MediaItem, Prompt
+from qwen3vl_jax.processing.sampling import check_frames, count_frames
+from qwen3vl_jax.processing.settings import RELEASED_OPTIONS, ProcessorSettings
+from qwen3vl_jax.processing.sizing import image_grid, video_grid
+from qwen3vl_jax.processing.sources import Fetch
+from qwen3vl_jax.processing.template import ChatTemplate
+from qwen3vl_jax.processing.tokenizer import Tokenizer
+
+
+class Processor:
+    """Nothing in it changes after construction, so any number of threads may share one."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, settings: ProcessorSettings) -> None:
+        self.config, self.tokenizer, self.settings = config, tokenizer, settings
+        self.image_mean, self.image_std = settings.image_mean, settings.image_std
+        self._template = ChatTemplate(settings.chat_template, tokenizer)
+        self._defaults = RELEASED_OPTIONS.overridden_by(settings.options)
+        self._pads: dict[Kind, int] = {"image": config.image_token_id, "video": config.video_token_id}
+
+    @staticmethod
+    def from_folder(folder: Path | str) -> "Processor":
+        config = Config.from_folder(folder)
+        return Processor(config, Tokenizer.from_folder(folder), ProcessorSettings.from_folder(folder, config.vision))
+
+    @property
+    def max_image_tokens(self) -> int:
+        """The largest block, of a picture or a clip, that the checkpoint's own budgets allow."""
+        pixels = max(self._defaults.max_pixels or 0, self._defaults.max_frame_pixels or 0)
+        return max(1, pixels // (self.config.vision.patch_size * self.config.vision.merge_size) ** 2)
+
+    def __call__(
+        self,
+        messages: Sequence[Any],
+        *,
+        tools: Sequence[Any] | None = None,
+        add_vision_id: bool = False,
+        add_generation_prompt: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
+        options: MediaOptions | None = None,
+        fetch: Fetch | None = None,
+        max_tokens: int | None = None,
+    ) -> Prompt:
+        """The prompt for a chat. One of more than `max_tokens` is refused before any picture is resized."""
+        turns, parts = normalise(messages)
+        variables = {"add_vision_id": add_vision_id, "add_generation_prompt": add_generation_prompt}
+        pieces = self._template.render(turns, tools, {**variables, **(template_kwargs or {})})
+        for kind, pad in self._pads.items():
+            if (written := pieces.count(pad)) != (given := sum(part.kind == kind for part in parts)):
+                raise CheckpointError(
+                    f"The chat template wrote {written} {kind} placeholders (token {pad}) for {given} {kind}s. "
+                    "Use the template and tokenizer that belong to this config.json."
+                )
+        plans = self._plan(parts, options, fetch, max_tokens)
+        return self._finish(self._expand(pieces, plans), plans, max_tokens)
+
+    def from_token_ids(
+        self,
+        token_ids: Sequence[int] | np.ndarray,
+        images: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
+        options: MediaOptions | None = None,
+        *,
+        fetch: Fetch | None = None,
+        max_tokens: int | None = None,
+    ) -> Prompt:
+        """For ids with one placeholder an item, or with all of them expanded. An item is a source or a message part."""
+        ids = self._checked(token_ids)
+        parts = [
+            media_part(kind, item if isinstance(item, Mapping) else {kind: item}, index + 1)
+            for kind, items in zip(self._pads, (images, videos), strict=True)
+            for index, item in enumerate(items)
+        ]
+        plans = self._plan(parts, options, fetch, max_tokens)
+        unexpanded: list[MediaPlan] = []
+        for kind, pad in self._pads.items():
+            of_kind = [plan for plan in plans if plan.kind == kind]
+            if len(of_kind) == np.count_nonzero(ids == pad) != sum(self._tokens(plan.grid_thw) for plan in of_kind):
+                unexpanded += of_kind
+        return self._finish(self._expand(ids.tolist(), unexpanded) if unexpanded else ids, plans, max_tokens)
+
+    def count_image_tokens(self, height: int, width: int, options: MediaOptions | None = None) -> int:
+        """Vision tokens, without the two markers around them."""
+        return self._tokens(image_grid(height, width, self._defaults.overridden_by(options), self.config.vision))
+
+    def count_video_tokens(
+        self,
+        frames: int,
+        height: int,
+        width: int,
+        options: MediaOptions | None = None,
+        *,
+        source_fps: float | None = None,
+    ) -> int:
+        """Vision tokens, without markers and timestamps: of a list of frames, or with `source_fps` of a whole clip."""
+        options = self._defaults.overridden_by(options)
+        frames = count_frames(frames, source_fps, options) if source_fps else check_frames(frames)
+        return self._tokens(video_grid(frames, height, width, options, self.config.vision))
+
+    def pixel_values(self, item: MediaItem) -> Float32[np.ndarray, "patches values"]:
+        """The item as transformers gives it: normalised, and by channel, frame, row and column within a patch."""
+        blocks, frames, patches, _ = item.patches.shape
+        mean, std = (255 * np.float32(values) for values in (self.image_mean, self.image_std))
+        values = (item.patches.reshape(blocks, frames, patches, -1, 3) - mean) / std
+        values = values.repeat(self.config.vision.temporal_patch_size // frames, axis=1)
+        return values.transpose(0, 2, 4, 1, 3).reshape(blocks * patches, -1)
+
+    def _tokens(self, grid_thw: tuple[int, int, int]) -> int:
+        return math.prod(grid_thw) // self.config.vision.merge_size**2
+
+    def _checked(self, token_ids: Sequence[int] | np.ndarray) -> Int32[np.ndarray, " tokens"]:
+        limit = self.config.text.vocab_size
+        values = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        if not isinstance(values, Sequence) or not values:
+            raise InputError("Token ids must be a non-empty list of whole numbers.")
+        for value in values:
+            if not isinstance(value, int | np.integer) or isinstance(value, bool) or not 0 <= value < limit:
+                raise InputError(f"{value!r:.40} is not a token id. Those are whole numbers from 0 to {limit - 1}.")
+        return np.array(values, np.int32)
+
+    def _plan(
+        self, parts: list[MediaPart], options: MediaOptions | None, fetch: Fetch | None, max_tokens: int | None
+    ) -> list[MediaPlan]:
+        options = self._defaults.overridden_by(options)
+        plans, tokens = [], 0
+        for part in parts:
+            plans.append(plan_media(part, options, self.config.vision, fetch))
+            tokens += self._tokens(plans[-1].grid_thw)
+            if max_tokens is not None and tokens > max_tokens and len(plans) < len(parts):
+                raise InputError(
+                    f"The first {len(plans)} of the prompt's {len(parts)} pictures and clips take {tokens} tokens, "
+                    f"but at most {max_tokens} fit. Send fewer, or lower max_pixels or fps."
+                )
+        return plans
+
+    def _expand(self, pieces: Sequence[int | str], plans: list[MediaPlan]) -> Int32[np.ndarray, " tokens"]:
+        """Token ids, with each plan's blocks in place of its placeholder."""
+        start, end = self.config.vision_start_token_id, self.config.vision_end_token_id
+        waiting: dict[int | str, Iterator[MediaPlan]] = {
+            self._pads[kind]: iter([plan for plan in plans if plan.kind == kind]) for kind in {p.kind for p in plans}
+        }
+        expanded: list[int | str] = []
+        numbered = enumerate(pieces)
+        for index, piece in numbered:
+            if piece not in waiting:
+                expanded.append(piece)
+                continue
+            plan = next(waiting[piece])
+            block = [piece] * (self._tokens(plan.grid_thw) // plan.grid_thw[0])
+            if plan.kind == "image":
+                expanded += block
+                continue
+            # Each block of a clip has its own markers, which replace the template's pair.
+            if list(pieces[max(index - 1, 0) : index + 2]) == [start, piece, end]:
+                expanded.pop()
+                next(numbered)
+            for time in plan.times:
+                expanded += [f"<{time:.1f} seconds>", start, *block, end]
+
+        # A first timestamp is tokenized together with the text before it, with which it may share a token.
+        ids: list[Any] = []
+        for is_text, run in itertools.groupby(expanded, key=lambda piece: isinstance(piece, str)):
+            group = list(run)
+            ids += self.tokenizer.encode_plain("".join(map(str, group))) if is_text else group
+        return np.array(ids, np.int32)
+
+    def _finish(self, ids: Int32[np.ndarray, " tokens"], plans: list[MediaPlan], max_tokens: int | None) -> Prompt:
+        if max_tokens is not None and len(ids) > max_tokens:
+            vision = sum(self._tokens(plan.grid_thw) for plan in plans)
+            advice = f"{vision} are pictures and clips: lower max_pixels or fps." if plans else "Shorten it."
+            raise InputError(f"The prompt has {len(ids)} tokens, but at most {max_tokens} fit. {advice}")
+        grids = {kind: [plan.grid_thw for plan in plans if plan.kind == kind] for kind in self._pads}
+        spans = {}
+        for kind, pad in self._pads.items():
+            lengths = [self._tokens(grid) // grid[0] for grid in grids[kind] for _ in range(grid[0])]
+            spans[kind] = iter(find_spans(ids, pad, lengths, kind))
+        media = [
+            load_media(plan, list(itertools.islice(spans[plan.kind], plan.grid_thw[0])), self.config.vision)
+            for plan in plans
+        ]
+        positions = mrope_positions(ids, self.config, grids["image"], grids["video"])
+        return Prompt(ids, positions, tuple(sorted(media, key=lambda item: item.spans[0])))

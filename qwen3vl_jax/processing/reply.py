@@ -1,0 +1,124 @@
+"""Turns generated tokens into reasoning and answer text, one token at a time."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from qwen3vl_jax.processing.tokenizer import Tokenizer
+
+
+class _Section:
+    """The reasoning or the answer. It holds back what may yet prove to be part of a character or of a stop string."""
+
+    def __init__(self, stop: tuple[str, ...], trim_start: bool = False, trim_end: bool = False) -> None:
+        self.released: list[str] = []
+        self.stopped = False
+        self._stop, self.trim_start, self._trim_end = stop, trim_start, trim_end
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self._newlines = 0
+
+    def add(self, data: bytes, final: bool = False) -> str:
+        text = self._held + self._decoder.decode(data, final)
+        if self.trim_start:
+            text = text.lstrip("\n")
+            self.trim_start = not text
+        if self._stop:
+            text = self._before_stop(text, final)
+        if self._trim_end:
+            kept = text.rstrip("\n")
+            owed = self._newlines if kept else 0
+            self._newlines += len(text) - len(kept) - owed
+            text = "\n" * owed + kept
+        if text:
+            self.released.append(text)
+        return text
+
+    def _before_stop(self, text: str, final: bool) -> str:
+        # The stop string that is complete first wins, so the result does not depend on where tokens end.
+        if found := [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        cut = len(text) if final else min(_unfinished(stop, text) for stop in self._stop)
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def _unfinished(stop: str, text: str) -> int:
+    """Where the longest ending of `text` that `stop` begins with starts."""
+    start = text.find(stop[0])
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)
+
+
+class ReplyStream:
+    """The text of one reply. The pieces that `push` and `flush` return join up to `reasoning` and `text`.
+
+    The think tags and the newlines beside them belong to neither. A stop string ends the reply in either.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_token_ids: Sequence[int] | np.ndarray,
+        stop: str | Iterable[str] = (),
+        skip_special_tokens: bool = True,
+    ) -> None:
+        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
+        self._stop = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
+        self._open, self._close = tokenizer.token_id("<think>"), tokenizer.token_id("</think>")
+        self._section = self._answer = _Section(self._stop)
+        self._reasoning: _Section | None = None
+        self._blank = True
+
+        prompt = np.asarray(prompt_token_ids)
+        tags = [tag for tag in (self._open, self._close, tokenizer.end_of_turn_id) if tag is not None]
+        found = np.flatnonzero(np.isin(prompt, tags))
+        if found.size and prompt[found[-1]] in (self._open, self._close):
+            # A prompt that resumes a reply may end anywhere in it; only newlines right after a tag are trimmed.
+            at_tag = not tokenizer.decode(prompt[found[-1] + 1 :][:8]).strip("\n")
+            if prompt[found[-1]] == self._open:
+                self._section = self._reasoning = _Section(self._stop, trim_start=at_tag, trim_end=True)
+            else:
+                self._section = self._answer = _Section(self._stop, trim_start=at_tag)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string was met. It, and whatever follows it, is left out."""
+        return self._section.stopped
+
+    @property
+    def text(self) -> str:
+        return "".join(self._answer.released)
+
+    @property
+    def reasoning(self) -> str | None:
+        return None if self._reasoning is None else "".join(self._reasoning.released)
+
+    def push(self, token_id: int) -> tuple[str, str]:
+        """The new reasoning text and the new answer text."""
+        if self.stopped:
+            return "", ""
+        if token_id == self._close and self._section is self._reasoning:
+            rest = self.flush()
+            if not self.stopped:
+                self._section = self._answer
+                self._answer.trim_start = True
+            return rest
+        if token_id == self._open and self._reasoning is None and self._blank:
+            rest = self.flush()
+            self._section = self._reasoning = _Section(self._stop, trim_start=True, trim_end=True)
+            return rest
+        data = self._tokenizer.token_bytes(int(token_id), self._skip_special_tokens)
+        self._blank = self._blank and not data.strip()
+        return self._add(data, final=False)
+
+    def flush(self) -> tuple[str, str]:
+        """What was held back. Call it when the reply ends."""
+        return ("", "") if self.stopped else self._add(b"", final=True)
+
+    def _add(self, data: bytes, final: bool) -> tuple[str, str]:
+        text = self._section.add(data, final)
+        return (text, "") if self._section is self._reasoning else ("", text)

@@ -1,0 +1,49 @@
+"""Chooses the frames of a clip. The one choice gives both the pixels and the timestamps."""
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing.limits import MAX_SAMPLED_FRAMES
+from qwen3vl_jax.processing.options import MediaOptions
+
+
+def count_frames(total: int, rate: float, options: MediaOptions) -> int:
+    """How many to sample of `total` frames that play at `rate` a second."""
+    assert options.min_frames and options.max_frames
+    count = options.num_frames or min(
+        max(int(total / rate * (options.fps or 0)), options.min_frames), options.max_frames
+    )
+    return check_frames(min(count, total))
+
+
+def check_frames(count: int) -> int:
+    if not 0 < count <= MAX_SAMPLED_FRAMES:
+        raise InputError(f"It would have {count:,} frames, but a clip takes 1 to {MAX_SAMPLED_FRAMES:,}.")
+    return count
+
+
+def sample_frames(
+    times: Float[np.ndarray, " frames"], rate: float, options: MediaOptions
+) -> Int[np.ndarray, " sampled"]:
+    """Indices spread evenly over time. `rate` is the mean number of frames a second."""
+    start, end = options.video_start or 0, options.video_end or np.inf
+    inside = np.flatnonzero((times >= start) & (times <= end))
+    if not inside.size:
+        raise InputError(f"It has no frame from {start} s to {end} s; its last is at {times[-1]:.1f} s.")
+    first, last = inside[0], inside[-1]
+    if np.array_equal(times, np.arange(len(times)) / rate):
+        return first + np.linspace(0, last - first, count_frames(len(inside), rate, options)).round().astype(int)
+
+    # At a variable rate, even steps through the indices would pass over the slow stretches.
+    seconds = times[last] - times[first] + 1 / rate
+    count = count_frames(len(inside), len(inside) / seconds, options)
+    if count == len(inside):
+        return inside
+    return np.searchsorted(times, np.linspace(times[first], times[last], count), side="right") - 1
+
+
+def block_times(times: Float[np.ndarray, " sampled"], frames_per_block: int) -> list[float]:
+    """A block is stamped midway between its first and its last frame."""
+    blocks = np.pad(times, (0, -len(times) % frames_per_block), mode="edge").reshape(-1, frames_per_block)
+    return ((blocks[:, 0] + blocks[:, -1]) / 2).tolist()

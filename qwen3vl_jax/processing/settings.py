@@ -1,0 +1,90 @@
+"""What a checkpoint's folder says about preprocessing: its template, default budgets and normalisation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+
+from qwen3vl_jax.config import VisionConfig, read_json
+from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.processing.options import Kind, MediaOptions
+
+RELEASED_OPTIONS = MediaOptions(
+    min_pixels=65_536,
+    max_pixels=16_777_216,
+    max_frame_tokens=768,
+    min_video_pixels=4096,
+    max_video_pixels=25_165_824,
+    fps=2,
+    min_frames=4,
+    max_frames=768,
+)
+
+
+@dataclass(frozen=True)
+class ProcessorSettings:
+    chat_template: str
+    options: MediaOptions = RELEASED_OPTIONS
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+    @staticmethod
+    def from_folder(folder: Path | str, vision: VisionConfig) -> "ProcessorSettings":
+        folder = Path(folder)
+        combined = _optional_json(folder / "processor_config.json")
+        image = combined.get("image_processor") or read_json(folder / "preprocessor_config.json")
+        video = combined.get("video_processor") or _optional_json(folder / "video_preprocessor_config.json")
+        try:
+            mean, std = (_per_channel(image.get(name, 0.5)) for name in ("image_mean", "image_std"))
+            for raw in (image, video):
+                _check(raw, vision, mean, std)
+            options = _options(image, "image").overridden_by(_options(video, "video"))
+        except (InputError, TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"The preprocessor settings in {folder} are unusable: {error}") from None
+        template = combined.get("chat_template") or _read_template(folder)
+        return ProcessorSettings(template, RELEASED_OPTIONS.overridden_by(options), mean, std)
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _per_channel(value: Any) -> tuple[float, float, float]:
+    red, green, blue = np.broadcast_to(np.asarray(value, float), 3).tolist()
+    return red, green, blue
+
+
+def _check(raw: dict[str, Any], vision: VisionConfig, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+    """Refuses settings that would give other pixels in transformers than here."""
+    expected = {
+        **{name: getattr(vision, name) for name in ("patch_size", "temporal_patch_size", "merge_size")},
+        **{"do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255, "resample": 3},
+        **{"image_mean": mean, "image_std": std},
+    }
+    for name, value in expected.items():
+        if raw.get(name) is not None and not np.allclose(raw[name], value):
+            raise ValueError(f"{name} is {raw[name]}, but this checkpoint needs {value}.")
+
+
+def _options(raw: dict[str, Any], kind: Kind) -> MediaOptions:
+    sized = MediaOptions.from_dict({"size": raw.get("size")}, kind)
+    # As in transformers, these win over `size` for pictures, and a video processor ignores the pixel ones.
+    names = ["min_pixels", "max_pixels"] if kind == "image" else ["min_frames", "max_frames", "max_video_tokens"]
+    if kind == "video":
+        names.append("num_frames" if raw.get("num_frames") else "fps")
+    return sized.overridden_by(MediaOptions.from_dict({name: raw.get(name) for name in names}, kind))
+
+
+def _read_template(folder: Path) -> str:
+    # transformers prefers the older JSON file where a folder has both.
+    if template := _optional_json(folder / "chat_template.json").get("chat_template"):
+        return template
+    if (path := folder / "chat_template.jinja").exists():
+        try:
+            return path.read_bytes().decode()
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Cannot read {path}: {error}.") from None
+    if template := _optional_json(folder / "tokenizer_config.json").get("chat_template"):
+        return template
+    raise CheckpointError(f"{folder} has no chat template. Copy chat_template.json from the released checkpoint.")

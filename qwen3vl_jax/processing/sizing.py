@@ -1,0 +1,60 @@
+"""The size that a picture or a clip is resized to. The arithmetic is the reference's, rounding and all."""
+
+import math
+
+from qwen3vl_jax.config import VisionConfig
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing.limits import MAX_ASPECT_RATIO, MAX_RESIZED_PIXELS
+from qwen3vl_jax.processing.options import MediaOptions
+
+
+def image_grid(height: int, width: int, options: MediaOptions, vision: VisionConfig) -> tuple[int, int, int]:
+    assert options.min_pixels and options.max_pixels
+    return 1, *_fit(1, height, width, options.min_pixels, options.max_pixels, options, vision)
+
+
+def video_grid(
+    frames: int, height: int, width: int, options: MediaOptions, vision: VisionConfig
+) -> tuple[int, int, int]:
+    assert options.min_video_pixels and options.max_video_pixels and options.max_frame_tokens and options.max_pixels
+    unit = vision.patch_size * vision.merge_size
+    blocks = -(-frames // vision.temporal_patch_size)
+    padded = blocks * vision.temporal_patch_size
+    # The reference refuses a single frame; here it counts as a block of copies.
+    frames = max(frames, vision.temporal_patch_size)
+
+    cap = options.max_frame_pixels or min(options.max_frame_tokens * unit * unit, options.max_pixels)
+    per_frame = max(min(cap, options.max_video_pixels // frames), int(options.min_video_pixels * 1.05))
+    per_frame = max(min(per_frame, options.max_frame_pixels or per_frame), options.min_frame_pixels or 0)
+    least = max(min(options.min_video_pixels, per_frame * frames), (options.min_frame_pixels or 0) * padded)
+
+    if 0 < min(height, width) < unit:
+        scale = unit / min(height, width)
+        height, width = int(height * scale), int(width * scale)
+    return blocks, *_fit(padded, height, width, least, per_frame * frames, options, vision)
+
+
+def _fit(
+    frames: int, height: int, width: int, least: int, most: int, options: MediaOptions, vision: VisionConfig
+) -> tuple[int, int]:
+    """Patches down and across, so that `frames` of them have between `least` and `most` pixels."""
+    if min(height, width) < 1:
+        raise InputError(f"A size of {width} x {height} holds no pixels.")
+    if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
+        raise InputError(f"Its aspect ratio is over {MAX_ASPECT_RATIO} ({width} x {height}). Crop it or pad it.")
+    unit = vision.patch_size * vision.merge_size
+    rows, columns = round(height / unit), round(width / unit)
+    if options.resized_height and options.resized_width:
+        rows, columns = round(options.resized_height / unit), round(options.resized_width / unit)
+    elif frames * rows * columns * unit * unit > most:
+        shrink = math.sqrt(frames * height * width / most)
+        rows, columns = math.floor(height / shrink / unit), math.floor(width / shrink / unit)
+    elif frames * rows * columns * unit * unit < least:
+        grow = math.sqrt(least / (frames * height * width))
+        rows, columns = math.ceil(height * grow / unit), math.ceil(width * grow / unit)
+    rows, columns = max(rows, 1), max(columns, 1)
+    if (pixels := frames * rows * columns * unit * unit) > MAX_RESIZED_PIXELS:
+        raise InputError(
+            f"Resized, it would have {pixels:,} pixels; the limit is {MAX_RESIZED_PIXELS:,}. Ask for less."
+        )
+    return rows * vision.merge_size, columns * vision.merge_size

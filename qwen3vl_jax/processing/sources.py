@@ -1,0 +1,124 @@
+"""Gets the bytes behind a path or a URL."""
+
+import base64
+import http.client
+import io
+import os
+import pathlib
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from etils import epath
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import limits
+
+Fetch = Callable[[str], bytes | str | os.PathLike[str]]
+"""Turns a path or URL into the file's bytes or a local path, or raises InputError."""
+
+
+@dataclass(frozen=True)
+class File:
+    """An encoded picture or clip. One on disk stays there, so that a long clip need not fit in memory."""
+
+    content: bytes | pathlib.Path
+
+    def open(self) -> BinaryIO:
+        if isinstance(self.content, bytes):
+            return io.BytesIO(self.content)
+        try:
+            if self.content.exists() and not self.content.is_file():
+                raise InputError("It is a folder or a device. Give a file.")
+            return self.content.open("rb")
+        except (OSError, ValueError) as error:
+            raise InputError(f"{getattr(error, 'strerror', error)}. Check the path.") from None
+
+    @property
+    def size(self) -> int:
+        with self.open() as stream:
+            return stream.seek(0, os.SEEK_END)
+
+
+def resolve(source: Any, fetch: Fetch | None) -> File:
+    if isinstance(source, str | os.PathLike):
+        source = (fetch or fetch_source)(os.fspath(source))
+    if isinstance(source, str | os.PathLike):
+        return File(pathlib.Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return File(bytes(source))
+    if isinstance(source, io.BufferedIOBase):
+        return File(source.read())
+    raise InputError(f"A {type(source).__name__} is not media. Give a path, a URL, bytes, a PIL image or an array.")
+
+
+def describe(source: Any) -> str | None:
+    """The source's name for an error message, if it has one."""
+    if not isinstance(source, str | os.PathLike):
+        return getattr(source, "filename", None) or None
+    name = os.fspath(source)
+    return name if len(name) <= 300 and not name.startswith("data:") else f"{name[:40]}..."
+
+
+def fetch_source(source: str) -> bytes | pathlib.Path:
+    """The default `Fetch`. It reads any path and reaches any host, so a server must bring its own."""
+    scheme = source[:16].partition(":")[0].lower()
+    try:
+        if scheme == "data" and "," in source:
+            header, _, payload = source.partition(",")
+            data = urllib.parse.unquote_to_bytes(payload)
+            # The extra padding is ignored, and makes up for any that the sender left out.
+            return base64.urlsafe_b64decode(data + b"==") if header.lower().endswith("base64") else data
+        if "://" not in source[:16]:
+            return pathlib.Path(source).expanduser()
+        if scheme == "file":
+            # Qwen's examples write file://relative/path, so what looks like a host is a folder.
+            path = source[len("file://") :]
+            return pathlib.Path(
+                urllib.parse.unquote(path.removeprefix("localhost") if path[:10] == "localhost/" else path)
+            )
+        if scheme in ("http", "https"):
+            return _download(source)
+        if scheme == "gs":
+            _check_size(epath.Path(source).stat().length)
+            return epath.Path(source).read_bytes()
+    except (OSError, ValueError, RuntimeError, ImportError, http.client.HTTPException) as error:
+        raise InputError(f"It cannot be fetched: {error}.") from None
+    raise InputError(f"{scheme}:// is not supported. Give a path, or a file, data, http, https or gs URL.")
+
+
+def _download(url: str) -> bytes:
+    deadline = time.monotonic() + limits.MAX_DOWNLOAD_SECONDS
+    # Browsers quote spaces and accents on their own, and some hosts refuse Python's default agent.
+    request = urllib.request.Request(
+        urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;="), headers={"User-Agent": "qwen3vl_jax"}
+    )
+    body = io.BytesIO()
+    with urllib.request.urlopen(request, timeout=limits.MAX_DOWNLOAD_SECONDS / 4) as response:
+        _check_size(promised := int(response.headers.get("Content-Length", 0)))
+        while chunk := response.read1(1 << 20):
+            body.write(chunk)
+            _check_size(body.tell())
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the download took over {limits.MAX_DOWNLOAD_SECONDS} s")
+    if body.tell() < promised:
+        raise ConnectionError(f"the download broke off after {body.tell():,} of {promised:,} bytes")
+    return body.getvalue()
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MAX_DOWNLOAD_BYTES:
+        raise InputError(f"It is over the download limit of {limits.MAX_DOWNLOAD_BYTES:,} bytes. Give a local file.")
+
+
+@contextmanager
+def named(name: str) -> Iterator[None]:
+    """Puts an item's name before the message of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{name}: {error}") from None

@@ -1,0 +1,87 @@
+"""Renders the checkpoint's chat template, so that only the template's own markers become tokens."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.processing.messages import Message
+from qwen3vl_jax.processing.tokenizer import Tokenizer
+
+# What the model itself writes in a reply, and so reads back as tokens.
+_ASSISTANT_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        # Templates are written for transformers' environment, whose tojson neither sorts keys nor escapes HTML.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **layout: json.dumps(value, **{"ensure_ascii": False, **layout})
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        try:
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise CheckpointError(f"The chat template is broken ({error}). Restore the checkpoint's own.") from None
+        self._tokenizer = tokenizer
+
+    def render(
+        self, turns: list[Message], tools: Sequence[Any] | None, variables: Mapping[str, Any]
+    ) -> list[int | str]:
+        """The ids of the prompt's markers, and the text between them."""
+        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
+            raise InputError("tools must be a list of JSON objects, each describing one function.")
+        if reserved := {"messages", "tools"} & set(variables):
+            raise InputError(f"{reserved.pop()} cannot be given as a template variable.")
+        try:
+            context = self._escape({**variables, "tools": tools})
+            context["messages"] = [self._escape_turn(turn) for turn in self._keep_system_turns(turns)]
+        except RecursionError:
+            raise InputError("A message or tool is nested too deeply. Flatten it.") from None
+        return self._tokenizer.split(self._render(context))
+
+    def _render(self, context: dict[str, Any]) -> str:
+        try:
+            return self._template.render(context)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"The checkpoint's chat template cannot render these messages: {error}") from None
+
+    def _keep_system_turns(self, turns: list[Message]) -> list[Message]:
+        """The Instruct template drops every system message but a first one."""
+        if all(turn["role"] != "system" for turn in turns[1:]):
+            return turns
+        probe = [{"role": "user", "content": ""}, {"role": "system", "content": "a later system message"}]
+        if probe[1]["content"] in self._render({"messages": probe}):
+            return turns
+        leading = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+        if any(turn["role"] == "system" for turn in turns[leading:]):
+            raise InputError("This checkpoint's template reads system messages only at the start. Move them there.")
+        return [{"role": "system", "content": "\n\n".join(map(_text, turns[:leading]))}, *turns[leading:]]
+
+    def _escape_turn(self, turn: Message) -> Message:
+        keep = _ASSISTANT_MARKERS if turn["role"] == "assistant" else ()
+        return {key: self._escape(value, keep if key == "content" else ()) for key, value in turn.items()}
+
+    def _escape(self, value: Any, keep: Sequence[str] = ()) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.escape(value, keep)
+        if isinstance(value, Mapping):
+            return {self._escape(key): self._escape(item, keep) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escape(item, keep) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        raise InputError(f"A message, tool or template variable holds a {type(value).__name__}. Use JSON's types.")
+
+
+def _text(turn: Message) -> str:
+    return turn["content"] if isinstance(turn["content"], str) else "".join(part["text"] for part in turn["content"])
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

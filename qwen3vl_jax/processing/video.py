@@ -1,0 +1,186 @@
+"""Reads chosen frames of a clip as a player shows them. The only module that needs PyAV."""
+
+import itertools
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
+from jaxtyping import Bool, Int
+from PIL import Image
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import limits
+from qwen3vl_jax.processing.image import check_pixels, load_image
+from qwen3vl_jax.processing.sources import File
+
+# These containers store when each packet is shown, so their frames can be listed without decoding them.
+_TIMED_FORMATS = ("mov", "matroska", "flv", "mpegts")
+_FORMATS = (*_TIMED_FORMATS, "avi", "asf", "mpeg", "mpegvideo", "ogg", "mxf", "dv", "ivf", "yuv4mpegpipe")
+_FORMATS += ("h264", "hevc", "m4v", "gif", "apng")
+# Playlists and concat scripts name other files and URLs. Neither their formats nor any protocol may be used.
+_CONTAINER_OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"}
+# Before version 19, PyAV refuses a file whose title is not UTF-8 unless it is told otherwise.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+_NO_TIME = np.iinfo(np.int64).min
+
+
+class Clip:
+    """A clip's size and the time of each frame, taken from its packets, since headers lie about the count."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        with self._open() as (container, stream):
+            first = next(_decode(stream, _packets(container, stream)), None)
+            if first is None:
+                raise InputError("The clip has no frames. Save or download it again.")
+            self._turns, self._mirrored = _orientation(first)
+            stretch = stream.sample_aspect_ratio or 1
+            self.width, self.height = round(first.width * stretch), first.height
+            if self._turns % 2:
+                self.width, self.height = self.height, self.width
+            check_pixels(self.width, self.height)
+            tick = stream.time_base or Fraction(1)
+            rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate] or [25.0]
+            self._timed = container.format.name.split(",")[0] in _TIMED_FORMATS and first.pts is not None
+
+        if self._timed:
+            self._list_packets(first.pts or 0)
+        if not self._timed:
+            self._list_frames()
+        self.times, self.rate = _timeline(self._shown, tick, rates)
+
+    def frames(self, indices: Int[np.ndarray, " sampled"]) -> Iterator[Image.Image]:
+        """The frames at these rising indices, one at a time."""
+        wanted = self._shown[indices] if self._timed else indices
+        converter = VideoReformatter()
+        done = 0
+        with self._open() as (container, stream):
+            stream.thread_type = "AUTO"
+            decoded = (
+                self._decode_needed(container, stream, wanted)
+                if self._timed
+                else enumerate(_decode(stream, _packets(container, stream)))
+            )
+            for place, frame in decoded:
+                if place < wanted[done]:
+                    continue
+                if place > wanted[done] or frame.is_corrupt:
+                    break
+                picture = self._upright(frame, converter)
+                while wanted[done] == place:
+                    yield picture
+                    if (done := done + 1) == len(wanted):
+                        return
+        raise InputError(f"The clip is damaged near {self.times[indices[done]]:.1f} s. Save or download it again.")
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
+        try:
+            with (
+                self._file.open() as data,
+                av.open(data, "r", container_options=_CONTAINER_OPTIONS, **_ANY_METADATA) as container,
+            ):
+                streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+                if not streams or streams[0].codec_context is None:
+                    raise InputError("It has no video track that can be decoded. Save it as H.264 in MP4.")
+                stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default))
+                check_pixels(stream.width, stream.height)
+                stream.codec_context.options = {"max_pixels": str(limits.MAX_SOURCE_PIXELS)}
+                yield container, stream
+        except (av.FFmpegError, OSError) as error:
+            raise InputError(f"It is damaged, or not a clip ({error.strerror}). Save it again as MP4.") from None
+
+    def _list_packets(self, first_shown: int) -> None:
+        stamps, keyframes, shown = array("q"), array("b"), array("b")
+        with self._open() as (container, stream):
+            for packet in _packets(container, stream):
+                if packet.is_corrupt:
+                    raise InputError("The clip is damaged or cut short. Save or download it again.")
+                if packet.pts is None:
+                    self._timed = False
+                    return
+                stamps.append(packet.pts)
+                keyframes.append(packet.is_keyframe)
+                # A trimmed clip keeps frames from before its start, because later ones refer to them.
+                shown.append(packet.pts >= first_shown and not packet.is_discard)
+        self._stamps, self._keyframes = np.array(stamps), np.flatnonzero(keyframes)
+        self._shown = np.sort(self._stamps[np.array(shown, bool)])
+        self._timed = len(self._shown) > 0 and len(np.unique(self._stamps)) == len(stamps)
+
+    def _list_frames(self) -> None:
+        with self._open() as (container, stream):
+            stream.thread_type = "AUTO"
+            frames = _decode(stream, _packets(container, stream))
+            self._shown = np.sort(np.fromiter((_NO_TIME if f.pts is None else f.pts for f in frames), np.int64))
+
+    def _needed(self, wanted: Int[np.ndarray, " sampled"]) -> Bool[np.ndarray, " packets"]:
+        """The packets from a keyframe up to each wanted frame. With few frames of a long clip, most are spared."""
+        needed = np.zeros(len(self._stamps), bool)
+        for last in np.flatnonzero(np.isin(self._stamps, wanted)):
+            # A frame that is stored after a keyframe but shown before it depends on the keyframe before that.
+            usable = self._keyframes[(self._keyframes <= last) & (self._stamps[self._keyframes] <= self._stamps[last])]
+            needed[usable[-1] if usable.size else 0 : last + 1] = True
+        return needed
+
+    def _decode_needed(
+        self, container: InputContainer, stream: VideoStream, wanted: Int[np.ndarray, " sampled"]
+    ) -> Iterator[tuple[int, av.VideoFrame]]:
+        packets = zip(self._needed(wanted), _packets(container, stream), strict=False)
+        for needed, run in itertools.groupby(packets, key=lambda pair: pair[0]):
+            if needed:
+                frames = _decode(stream, (packet for _, packet in run))
+                yield from ((frame.pts, frame) for frame in frames if frame.pts is not None)
+                stream.codec_context.flush_buffers()
+
+    def _upright(self, frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
+        transparent = any(component.is_alpha for component in frame.format.components) or frame.format.has_palette
+        pixels = converter.reformat(frame, format="rgba" if transparent else "rgb24").to_ndarray()
+        picture = load_image(pixels)
+        if self._mirrored:
+            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return picture.rotate(90 * self._turns, expand=True) if self._turns else picture
+
+
+def _packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
+    for count, packet in enumerate(container.demux(stream)):
+        if count > limits.MAX_SOURCE_FRAMES:
+            raise InputError(f"It is over the limit of {limits.MAX_SOURCE_FRAMES:,} frames. Cut it into parts.")
+        if packet.size:
+            yield packet
+
+
+def _decode(stream: VideoStream, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
+    for packet in itertools.chain(packets, [None]):
+        yield from stream.decode(packet)
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:
+    """Quarter turns anticlockwise, and whether the frame is mirrored left to right before them."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 0, False
+    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].astype(float)
+    # The matrix takes a point (x, y) to (ax + cy, bx + dy). Mirroring leaves the y axis alone, so that gives the turn.
+    return round(np.arctan2(c, d) / (np.pi / 2)) % 4, bool(a * d < b * c)
+
+
+def _timeline(stamps: Int[np.ndarray, " frames"], tick: Fraction, rates: list[float]) -> tuple[np.ndarray, float]:
+    """Seconds from the first frame, and the mean rate."""
+    steps = np.arange(len(stamps))
+    if stamps[0] in (_NO_TIME, stamps[-1]):
+        return steps / rates[-1], rates[-1]
+    times = (stamps - stamps[0]) * tick.numerator / tick.denominator
+    mean_rate = steps[-1] / times[-1]
+    for rate in (*rates, mean_rate):
+        # Containers round their times. At a steady rate index / rate is exact, and rounds as the reference's does.
+        if np.abs(times - steps / rate).max() < 0.5 / rate:
+            return steps / rate, rate
+    return times, mean_rate
