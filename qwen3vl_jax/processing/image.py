@@ -1,8 +1,9 @@
 """Reads a picture as a viewer shows it: upright, opaque, and in 8-bit RGB."""
 
 import io
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,7 +16,7 @@ from qwen3vl_jax.processing.sources import Fetch, File, describe, named, resolve
 
 # Pillow's own limit lies below a 200-megapixel phone photo, and it can only be set for the whole process.
 if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MAX_SOURCE_PIXELS)
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
 
 # Not all that Pillow knows: for EPS it would run Ghostscript on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI", "PSD", "TGA")
@@ -52,7 +53,7 @@ class Picture:
         with self._open() as image:
             check_pixels(*image.size)
             # Pillow turns a TIFF itself, and reports its size as turned.
-            sideways = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
+            sideways = image.format != "TIFF" and self._peek_orientation(image) in (5, 6, 7, 8)
             self.width, self.height = image.size[::-1] if sideways else image.size
 
     def decode(self) -> Image.Image:
@@ -66,6 +67,15 @@ class Picture:
                 shown.info = {}
             return shown
 
+    def _peek_orientation(self, image: Image.Image) -> int:
+        if image.format == "PNG" and isinstance(self._source, File):
+            # Pillow would decode the whole PNG, in case its metadata follows the pixels. Few have any there.
+            with self._source.open() as stream:
+                stream.seek(max(0, self._source.size - 2**18))
+                if not re.search(b"eXIf|Raw profile type exif|tiff:Orientation", stream.read()):
+                    return _orientation(image, Image.Image.getexif)
+        return _orientation(image)
+
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
         try:
@@ -75,21 +85,21 @@ class Picture:
                 with self._source.open() as stream:
                     yield Image.open(stream, formats=_FORMATS)
         except Image.UnidentifiedImageError:
-            raise InputError("It is not a picture in a known format. Save it as JPEG, PNG or WebP.") from None
+            raise InputError("It is damaged, or in a format that cannot be read. Save it as JPEG or PNG.") from None
         except Image.DecompressionBombError:
-            raise InputError(f"It is over the limit of {limits.MAX_SOURCE_PIXELS:,} pixels. Scale it down.") from None
+            raise InputError(f"It is over the limit of {limits.MAX_PIXELS:,} pixels. Scale it down.") from None
         except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError, TypeError, struct.error) as error:
             raise InputError(f"The picture is damaged ({error}). Save or download it again.") from None
 
 
 def check_pixels(width: int, height: int) -> None:
-    if width * height > limits.MAX_SOURCE_PIXELS:
-        raise InputError(f"{width} x {height} is over the limit of {limits.MAX_SOURCE_PIXELS:,} pixels. Scale it down.")
+    if width * height > limits.MAX_PIXELS:
+        raise InputError(f"{width} x {height} is over the limit of {limits.MAX_PIXELS:,} pixels. Scale it down.")
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image, read_exif: Callable[[Image.Image], Image.Exif] | None = None) -> int:
     try:
-        return image.getexif().get(ExifTags.Base.Orientation, 1)
+        return (read_exif or type(image).getexif)(image).get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, struct.error):
         # A viewer shows a picture whose metadata is broken.
         return 1

@@ -1,10 +1,10 @@
 """What is refused before it can exhaust the host. Each limit lies above what phones and cameras make."""
 
 MAX_ASPECT_RATIO = 200
-MAX_SOURCE_PIXELS = 2**28
-"""Of a picture or a frame as stored: a 200-megapixel phone photo fits."""
-MAX_RESIZED_PIXELS = 2**31
-"""Of one item after resizing: a million tokens of video."""
+MAX_PIXELS = 2**28
+"""Of a picture or a frame, before and after resizing: a 200-megapixel phone photo fits."""
+MAX_CLIP_PIXELS = 2**31
+"""Of the sampled frames after resizing: a million tokens of video."""
 MAX_SAMPLED_FRAMES = 8192
 MAX_SOURCE_FRAMES = 2**22
 """Nineteen hours at 60 frames a second."""

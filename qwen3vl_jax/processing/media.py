@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float
 from PIL import Image
 
 from qwen3vl_jax.config import VisionConfig
@@ -14,6 +14,7 @@ from qwen3vl_jax.errors import InputError, SetupError
 from qwen3vl_jax.processing.image import Picture
 from qwen3vl_jax.processing.messages import MediaPart
 from qwen3vl_jax.processing.options import Kind, MediaOptions
+from qwen3vl_jax.processing.patches import to_patches
 from qwen3vl_jax.processing.prompt import MediaItem
 from qwen3vl_jax.processing.sampling import block_times, check_frames, sample_frames
 from qwen3vl_jax.processing.sizing import image_grid, video_grid
@@ -91,24 +92,9 @@ def _times(timestamps: Any, count: int) -> Float[np.ndarray, " frames"]:
 def load_media(plan: MediaPlan, spans: Sequence[tuple[int, int]], vision: VisionConfig) -> MediaItem:
     blocks, rows, columns = plan.grid_thw
     depth = 1 if plan.kind == "image" else vision.temporal_patch_size
-    patches = np.empty((blocks * depth, rows * columns, vision.patch_size**2 * 3), np.uint8)
-    size = (columns * vision.patch_size, rows * vision.patch_size)
     with named(plan.name):
-        for index, frame in enumerate(plan.frames()):
-            resized = frame if frame.size == size else frame.resize(size, Image.Resampling.BICUBIC)
-            _cut(np.asarray(resized), patches[index], vision)
-    # The last frame fills up the last block.
-    patches[index + 1 :] = patches[index]
+        patches = to_patches(plan.frames(), blocks * depth, rows, columns, vision)
     patches = patches.reshape(blocks, depth, *patches.shape[1:])
     digest = hashlib.sha256(repr((plan.grid_thw, depth)).encode())
     digest.update(patches.data)
     return MediaItem(plan.kind, plan.grid_thw, patches, tuple(spans), digest.digest())
-
-
-def _cut(
-    frame: UInt8[np.ndarray, "height width 3"], out: UInt8[np.ndarray, "patches pixels"], vision: VisionConfig
-) -> None:
-    patch, merge = vision.patch_size, vision.merge_size
-    windows = frame.reshape(-1, merge, patch, frame.shape[1] // (merge * patch), merge, patch * 3)
-    ordered = windows.transpose(0, 3, 1, 4, 2, 5)
-    out.reshape(ordered.shape)[...] = ordered

@@ -101,7 +101,7 @@ def _part(raw: Any, role: str, media: list[MediaPart]) -> dict[str, str]:
     if form not in _KINDS:
         raise InputError(f"A part has the type {form!r:.40}. Use text, {', '.join(_KINDS)}.")
     if role not in ("user", "tool"):
-        raise InputError(f"The model takes no {_KINDS[form]} in a {role} message. Move it to a user's message.")
+        raise InputError(f"The model takes no {_KINDS[form]} in {role} messages. Move it to a user's message.")
     media.append(media_part(_KINDS[form], part, 1 + sum(item.kind == _KINDS[form] for item in media)))
     return {"type": _KINDS[form]}
 

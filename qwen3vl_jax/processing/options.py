@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from numbers import Real
 from typing import Any, Literal
 
 from qwen3vl_jax.errors import InputError
@@ -11,7 +11,7 @@ from qwen3vl_jax.errors import InputError
 Kind = Literal["image", "video"]
 
 _RANGES = (
-    ("min_pixels", "max_pixels"),
+    ("min_pixels", "max_image_pixels"),
     ("min_frame_pixels", "max_frame_pixels"),
     ("min_video_pixels", "max_video_pixels"),
     ("min_frames", "max_frames"),
@@ -21,7 +21,7 @@ _ALIASES = {
     "nframes": "num_frames",
     "sample_fps": "fps",
     "image_min_pixels": "min_pixels",
-    "image_max_pixels": "max_pixels",
+    "image_max_pixels": "max_image_pixels",
     "video_min_pixels": "min_frame_pixels",
     "video_max_pixels": "max_frame_pixels",
     "video_fps": "fps",
@@ -29,7 +29,12 @@ _ALIASES = {
     "video_max_frames": "max_frames",
     "max_video_tokens": "max_frame_tokens",
 }
-_IMAGE_FIELDS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+_EDGES = {
+    "shortest_edge": {"image": "min_pixels", "video": "min_video_pixels"},
+    "longest_edge": {"image": "max_image_pixels", "video": "max_video_pixels"},
+}
+_EDGES |= {"min_pixels": _EDGES["shortest_edge"], "max_pixels": _EDGES["longest_edge"]}
+_IMAGE_FIELDS = ("min_pixels", "max_pixels", "max_image_pixels", "resized_height", "resized_width")
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,9 @@ class MediaOptions:
     min_pixels: int | None = None
     """Of a picture."""
     max_pixels: int | None = None
-    """Of a picture. It also holds a clip's frames, unless `max_frame_pixels` is given."""
+    """Of a picture. It also lowers the cap on a clip's frames."""
+    max_image_pixels: int | None = None
+    """Of a picture, leaving clips alone."""
     min_frame_pixels: int | None = None
     max_frame_pixels: int | None = None
     max_frame_tokens: int | None = None
@@ -60,12 +67,13 @@ class MediaOptions:
     """The part of a clip to sample, in seconds."""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                object.__setattr__(self, name, _number(name, value))
         given = self._given()
-        for name, value in given.items():
-            object.__setattr__(self, name, _number(name, value))
         for low, high in (*_RANGES, ("video_start", "video_end")):
             if low in given and high in given and given[low] > given[high]:
-                raise InputError(f"{low} ({given[low]}) is above {high} ({given[high]}). Change one of them.")
+                raise InputError(f"{low} ({given[low]}) is above its upper bound ({given[high]}). Change one of them.")
         if self.fps and self.num_frames:
             raise InputError("fps and num_frames both say how many frames to sample. Give only one.")
         if (self.resized_height is None) != (self.resized_width is None):
@@ -78,9 +86,12 @@ class MediaOptions:
         for key, value in _mapping("Media options", raw).items():
             if value is not None and key not in ("images_kwargs", "videos_kwargs"):
                 for name, number in _translate(key, value, kind).items():
-                    if values.setdefault(name, number) != number:
+                    if name in values and values[name] != number:
                         raise InputError(f"{name} is given twice, as {values[name]!r} and by {key}. Keep one.")
+                    values[name] = number
         options = MediaOptions(**values)
+        if options.max_pixels not in (None, options._given().get("max_image_pixels")) and raw.get("size"):
+            raise InputError("A picture's budget is given twice, by max_pixels and by size. Keep one.")
         if raw.get("images_kwargs") is not None:
             options = options.overridden_by(MediaOptions.from_dict(raw["images_kwargs"], "image"))
         if raw.get("videos_kwargs") is not None:
@@ -101,7 +112,8 @@ class MediaOptions:
         return replace(self, **merged)
 
     def _given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        values = {**vars(self), "max_image_pixels": self.max_image_pixels or self.max_pixels}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 def _translate(key: str, value: Any, kind: Kind | None) -> dict[str, Any]:
@@ -109,11 +121,14 @@ def _translate(key: str, value: Any, kind: Kind | None) -> dict[str, Any]:
     name = _ALIASES.get(key, key)
     if name == "size":
         # As in transformers, a size bounds a picture, but all the frames of a clip together.
-        bounds = {"shortest_edge": "min", "longest_edge": "max", "min_pixels": "min", "max_pixels": "max"}
-        if unknown := set(_mapping("size", value)) - set(bounds):
-            raise InputError(f"size takes shortest_edge and longest_edge, in pixels of area, not {unknown.pop()!r}.")
-        targets = {"image": ["pixels"], "video": ["video_pixels"], None: ["pixels", "video_pixels"]}[kind]
-        return {f"{bounds[edge]}_{target}": v for edge, v in value.items() for target in targets if v is not None}
+        values: dict[str, Any] = {}
+        for edge, pixels in _mapping("size", value).items():
+            if pixels is None:
+                continue
+            if edge not in _EDGES:
+                raise InputError(f"size takes shortest_edge and longest_edge, in pixels of area, not {edge!r}.")
+            values |= {field: pixels for of, field in _EDGES[edge].items() if kind in (of, None)}
+        return values
     if name in ("size.shortest_edge", "size.longest_edge", "shortest_edge", "longest_edge"):
         return _translate("size", {name.removeprefix("size."): value}, kind)
     if name in ("do_resize", "do_sample_frames", "cap_pixels_per_frame"):
@@ -127,6 +142,8 @@ def _translate(key: str, value: Any, kind: Kind | None) -> dict[str, Any]:
         return {"max_video_pixels": 2 * _number(name, value)}
     if kind == "video" and name in ("min_pixels", "max_pixels"):
         return {name.replace("_", "_frame_"): value}
+    if kind == "image" and name == "max_pixels":
+        return {"max_image_pixels": value}
     if name not in (known := [field.name for field in fields(MediaOptions)]):
         raise InputError(f"{key!r} is not a media option. Those are size, total_pixels, {', '.join(known)}.")
     return {name: value}
@@ -139,11 +156,13 @@ def _mapping(name: str, value: Any) -> Mapping[str, Any]:
 
 
 def _number(name: str, value: Any) -> float:
-    number = (
-        float(value) if isinstance(value, Real) and not isinstance(value, bool) and -1 < value < 2**53 else math.nan
-    )
+    number = math.nan
+    # Numbers in strings are taken too, because Qwen's own examples write them so.
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and float(value) < 2**53:
+            number = float(value)
     if name in _FRACTIONAL:
-        if number > 0 or (number == 0 and name == "video_start"):
+        if number > 1e-9 or (number >= 0 and name == "video_start"):
             return number
         raise InputError(f"{name} must be a positive number, not {value!r:.80}.")
     if number > 0 and number.is_integer():

@@ -18,7 +18,7 @@ from qwen3vl_jax.processing.positions import find_spans, mrope_positions
 from qwen3vl_jax.processing.prompt import MediaItem, Prompt
 from qwen3vl_jax.processing.sampling import check_frames, count_frames
 from qwen3vl_jax.processing.settings import RELEASED_OPTIONS, ProcessorSettings
-from qwen3vl_jax.processing.sizing import image_grid, video_grid
+from qwen3vl_jax.processing.sizing import image_grid, largest_block, video_grid
 from qwen3vl_jax.processing.sources import Fetch
 from qwen3vl_jax.processing.template import ChatTemplate
 from qwen3vl_jax.processing.tokenizer import Tokenizer
@@ -42,8 +42,7 @@ class Processor:
     @property
     def max_image_tokens(self) -> int:
         """The largest block, of a picture or a clip, that the checkpoint's own budgets allow."""
-        pixels = max(self._defaults.max_pixels or 0, self._defaults.max_frame_pixels or 0)
-        return max(1, pixels // (self.config.vision.patch_size * self.config.vision.merge_size) ** 2)
+        return largest_block(self._defaults, self.config.vision)
 
     def __call__(
         self,
@@ -59,6 +58,8 @@ class Processor:
     ) -> Prompt:
         """The prompt for a chat. One of more than `max_tokens` is refused before any picture is resized."""
         turns, parts = normalise(messages)
+        if not isinstance(template_kwargs or {}, Mapping):
+            raise InputError(f"The template's variables must be a JSON object, not {template_kwargs!r:.80}.")
         variables = {"add_vision_id": add_vision_id, "add_generation_prompt": add_generation_prompt}
         pieces = self._template.render(turns, tools, {**variables, **(template_kwargs or {})})
         for kind, pad in self._pads.items():
@@ -116,7 +117,7 @@ class Processor:
     def pixel_values(self, item: MediaItem) -> Float32[np.ndarray, "patches values"]:
         """The item as transformers gives it: normalised, and by channel, frame, row and column within a patch."""
         blocks, frames, patches, _ = item.patches.shape
-        mean, std = (255 * np.float32(values) for values in (self.image_mean, self.image_std))
+        mean, std = (255 * np.array(values, np.float32) for values in (self.image_mean, self.image_std))
         values = (item.patches.reshape(blocks, frames, patches, -1, 3) - mean) / std
         values = values.repeat(self.config.vision.temporal_patch_size // frames, axis=1)
         return values.transpose(0, 2, 4, 1, 3).reshape(blocks * patches, -1)

@@ -15,6 +15,7 @@ class _Section:
         self.released: list[str] = []
         self.stopped = False
         self._stop, self.trim_start, self._trim_end = stop, trim_start, trim_end
+        self._first_characters = {text[0] for text in stop}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._newlines = 0
@@ -36,6 +37,8 @@ class _Section:
         return text
 
     def _before_stop(self, text: str, final: bool) -> str:
+        if self._first_characters.isdisjoint(text):
+            return text
         # The stop string that is complete first wins, so the result does not depend on where tokens end.
         if found := [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
@@ -102,7 +105,7 @@ class ReplyStream:
         if self.stopped:
             return "", ""
         if token_id == self._close and self._section is self._reasoning:
-            rest = self.flush()
+            rest = self._add(b"</think>", final=True) if "</think>" in self._stop else self.flush()
             if not self.stopped:
                 self._section = self._answer
                 self._answer.trim_start = True

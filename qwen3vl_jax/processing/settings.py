@@ -12,7 +12,7 @@ from qwen3vl_jax.processing.options import Kind, MediaOptions
 
 RELEASED_OPTIONS = MediaOptions(
     min_pixels=65_536,
-    max_pixels=16_777_216,
+    max_image_pixels=16_777_216,
     max_frame_tokens=768,
     min_video_pixels=4096,
     max_video_pixels=25_165_824,

@@ -4,26 +4,26 @@ import math
 
 from qwen3vl_jax.config import VisionConfig
 from qwen3vl_jax.errors import InputError
-from qwen3vl_jax.processing.limits import MAX_ASPECT_RATIO, MAX_RESIZED_PIXELS
+from qwen3vl_jax.processing.limits import MAX_ASPECT_RATIO, MAX_CLIP_PIXELS, MAX_PIXELS
 from qwen3vl_jax.processing.options import MediaOptions
 
 
 def image_grid(height: int, width: int, options: MediaOptions, vision: VisionConfig) -> tuple[int, int, int]:
-    assert options.min_pixels and options.max_pixels
-    return 1, *_fit(1, height, width, options.min_pixels, options.max_pixels, options, vision)
+    assert options.min_pixels and options.max_image_pixels
+    return 1, *_fit(1, height, width, options.min_pixels, options.max_image_pixels, options, vision)
 
 
 def video_grid(
     frames: int, height: int, width: int, options: MediaOptions, vision: VisionConfig
 ) -> tuple[int, int, int]:
-    assert options.min_video_pixels and options.max_video_pixels and options.max_frame_tokens and options.max_pixels
+    assert options.min_video_pixels and options.max_video_pixels and options.max_frame_tokens
     unit = vision.patch_size * vision.merge_size
     blocks = -(-frames // vision.temporal_patch_size)
     padded = blocks * vision.temporal_patch_size
     # The reference refuses a single frame; here it counts as a block of copies.
     frames = max(frames, vision.temporal_patch_size)
 
-    cap = options.max_frame_pixels or min(options.max_frame_tokens * unit * unit, options.max_pixels)
+    cap = options.max_frame_pixels or min(options.max_frame_tokens * unit**2, options.max_pixels or MAX_PIXELS)
     per_frame = max(min(cap, options.max_video_pixels // frames), int(options.min_video_pixels * 1.05))
     per_frame = max(min(per_frame, options.max_frame_pixels or per_frame), options.min_frame_pixels or 0)
     least = max(min(options.min_video_pixels, per_frame * frames), (options.min_frame_pixels or 0) * padded)
@@ -32,6 +32,17 @@ def video_grid(
         scale = unit / min(height, width)
         height, width = int(height * scale), int(width * scale)
     return blocks, *_fit(padded, height, width, least, per_frame * frames, options, vision)
+
+
+def largest_block(options: MediaOptions, vision: VisionConfig) -> int:
+    """A bound on the tokens of one block, whatever the source's size."""
+    assert options.min_pixels and options.max_image_pixels and options.min_video_pixels and options.max_video_pixels
+    area = (vision.patch_size * vision.merge_size) ** 2
+    frame = min(options.max_video_pixels / area / vision.temporal_patch_size, options.max_frame_tokens or math.inf)
+    most = max(options.max_image_pixels / area, frame)
+    least = max(options.min_pixels, options.min_video_pixels * 1.05) / area
+    # A thin strip keeps one whole row however small the budget, and growing rounds both sides up.
+    return int(max(most, math.sqrt(MAX_ASPECT_RATIO * most), least + 2 * math.sqrt(MAX_ASPECT_RATIO * least) + 1))
 
 
 def _fit(
@@ -53,8 +64,7 @@ def _fit(
         grow = math.sqrt(least / (frames * height * width))
         rows, columns = math.ceil(height * grow / unit), math.ceil(width * grow / unit)
     rows, columns = max(rows, 1), max(columns, 1)
-    if (pixels := frames * rows * columns * unit * unit) > MAX_RESIZED_PIXELS:
-        raise InputError(
-            f"Resized, it would have {pixels:,} pixels; the limit is {MAX_RESIZED_PIXELS:,}. Ask for less."
-        )
+    limit = min(frames * MAX_PIXELS, MAX_CLIP_PIXELS)
+    if (pixels := frames * rows * columns * unit * unit) > limit:
+        raise InputError(f"Resized, it would have {pixels:,} pixels; the limit is {limit:,}. Lower the budget.")
     return rows * vision.merge_size, columns * vision.merge_size

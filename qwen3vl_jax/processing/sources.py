@@ -5,12 +5,12 @@ import http.client
 import io
 import os
 import pathlib
-import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, BinaryIO
 
 from etils import epath
@@ -53,13 +53,15 @@ def resolve(source: Any, fetch: Fetch | None) -> File:
         return File(bytes(source))
     if isinstance(source, io.BufferedIOBase):
         return File(source.read())
-    raise InputError(f"A {type(source).__name__} is not media. Give a path, a URL, bytes, a PIL image or an array.")
+    raise InputError(
+        f"An object of type {type(source).__name__} is not media. Give a path, a URL, bytes, a PIL image or an array."
+    )
 
 
 def describe(source: Any) -> str | None:
     """The source's name for an error message, if it has one."""
     if not isinstance(source, str | os.PathLike):
-        return getattr(source, "filename", None) or None
+        return str(getattr(source, "filename", "")) or None
     name = os.fspath(source)
     return name if len(name) <= 300 and not name.startswith("data:") else f"{name[:40]}..."
 
@@ -74,7 +76,8 @@ def fetch_source(source: str) -> bytes | pathlib.Path:
             # The extra padding is ignored, and makes up for any that the sender left out.
             return base64.urlsafe_b64decode(data + b"==") if header.lower().endswith("base64") else data
         if "://" not in source[:16]:
-            return pathlib.Path(source).expanduser()
+            file = pathlib.Path(source).expanduser()
+            return _read_pipe(file) if file.is_fifo() else file
         if scheme == "file":
             # Qwen's examples write file://relative/path, so what looks like a host is a folder.
             path = source[len("file://") :]
@@ -92,7 +95,7 @@ def fetch_source(source: str) -> bytes | pathlib.Path:
 
 
 def _download(url: str) -> bytes:
-    deadline = time.monotonic() + limits.MAX_DOWNLOAD_SECONDS
+    deadline = monotonic() + limits.MAX_DOWNLOAD_SECONDS
     # Browsers quote spaces and accents on their own, and some hosts refuse Python's default agent.
     request = urllib.request.Request(
         urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;="), headers={"User-Agent": "qwen3vl_jax"}
@@ -103,11 +106,19 @@ def _download(url: str) -> bytes:
         while chunk := response.read1(1 << 20):
             body.write(chunk)
             _check_size(body.tell())
-            if time.monotonic() > deadline:
+            if monotonic() > deadline:
                 raise TimeoutError(f"the download took over {limits.MAX_DOWNLOAD_SECONDS} s")
     if body.tell() < promised:
         raise ConnectionError(f"the download broke off after {body.tell():,} of {promised:,} bytes")
     return body.getvalue()
+
+
+def _read_pipe(pipe: pathlib.Path) -> bytes:
+    """A decoder goes through its file more than once, which a pipe such as /dev/stdin does not allow."""
+    with pipe.open("rb") as stream:
+        data = stream.read(limits.MAX_DOWNLOAD_BYTES + 1)
+    _check_size(len(data))
+    return data
 
 
 def _check_size(size: int) -> None:

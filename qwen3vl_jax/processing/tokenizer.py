@@ -28,10 +28,13 @@ class Tokenizer:
         self.end_of_turn_id: int = end_of_turn_id
 
         added = backend.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
+        self._marker_ids = {token.content: token_id for token_id, token in added.items()}
+        markers = sorted(self._marker_ids, key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, markers))})")
+        self._marker_starts = {"<"} | {token.content[0] for token in added.values() if token.special}
         self._special = {token_id for token_id, token in added.items() if token.special}
-        self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(self._added.values(), key=len, reverse=True)))})")
-        self._marker_starts = {"<"} | {self._added[token_id][0] for token_id in self._special}
+        # The other tokens join as they are met: spelling out all 150,000 would delay the start.
+        self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         # The same vocabulary, shared and not copied, without the added tokens.
         self._plain = tokenizers.Tokenizer(backend.model)
         self._plain.normalizer, self._plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
@@ -59,10 +62,13 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
         """May be part of a character. Empty beyond the vocabulary, where the model's embedding has spare rows."""
-        if token_id in self._added:
-            return b"" if skip_special_tokens and token_id in self._special else self._added[token_id].encode()
-        spelling = self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
-        return (spelling or "").translate(_BYTE_OF_CHARACTER).encode("latin-1")
+        if skip_special_tokens and token_id in self._special:
+            return b""
+        if token_id not in self._bytes:
+            if not 0 <= token_id < 2**32 or (spelling := self.backend.id_to_token(token_id)) is None:
+                return b""
+            self._bytes[token_id] = spelling.translate(_BYTE_OF_CHARACTER).encode("latin-1")
+        return self._bytes[token_id]
 
     def escape(self, text: str, keep: Iterable[str] = ()) -> str:
         """Hides every marker but those of `keep` from `split`, even one that only forms when two texts are joined."""
@@ -76,7 +82,7 @@ class Tokenizer:
     def split(self, text: str) -> list[int | str]:
         """The ids of the markers that are not escaped, and the plain text between them."""
         return [
-            self.backend.token_to_id(piece) if index % 2 else piece.replace(_BREAK, "")
+            self._marker_ids[piece] if index % 2 else piece.replace(_BREAK, "")
             for index, piece in enumerate(self._marker.split(text))
             if piece
         ]

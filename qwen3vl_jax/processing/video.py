@@ -4,14 +4,13 @@ import itertools
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
 from jaxtyping import Bool, Int
 from PIL import Image
@@ -23,12 +22,15 @@ from qwen3vl_jax.processing.sources import File
 
 # These containers store when each packet is shown, so their frames can be listed without decoding them.
 _TIMED_FORMATS = ("mov", "matroska", "flv", "mpegts")
-_FORMATS = (*_TIMED_FORMATS, "avi", "asf", "mpeg", "mpegvideo", "ogg", "mxf", "dv", "ivf", "yuv4mpegpipe")
-_FORMATS += ("h264", "hevc", "m4v", "gif", "apng")
+# In these, a packet is a frame. VP8 and MPEG-4 have packets that show nothing.
+_TIMED_CODECS = ("h264", "hevc", "vp9", "av1", "prores", "mjpeg")
+_OTHER_FORMATS = "avi,asf,mpeg,mpegvideo,ogg,mxf,dv,ivf,yuv4mpegpipe,h264,hevc,m4v,gif,apng"
 # Playlists and concat scripts name other files and URLs. Neither their formats nor any protocol may be used.
-_CONTAINER_OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"}
+_CONTAINER_OPTIONS = {"format_whitelist": ",".join((*_TIMED_FORMATS, _OTHER_FORMATS)), "protocol_whitelist": "none"}
 # Before version 19, PyAV refuses a file whose title is not UTF-8 unless it is told otherwise.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+_HDR_TRANSFERS = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+_BT709 = {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
 _NO_TIME = np.iinfo(np.int64).min
 
 
@@ -37,8 +39,8 @@ class Clip:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        with self._open() as (container, stream):
-            first = next(_decode(stream, _packets(container, stream)), None)
+        with self._open() as stream:
+            first = next(_decode(stream, _packets(stream)), None)
             if first is None:
                 raise InputError("The clip has no frames. Save or download it again.")
             self._turns, self._mirrored = _orientation(first)
@@ -47,9 +49,13 @@ class Clip:
             if self._turns % 2:
                 self.width, self.height = self.height, self.width
             check_pixels(self.width, self.height)
-            tick = stream.time_base or Fraction(1)
+            tick = float(stream.time_base or 1)
             rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate] or [25.0]
-            self._timed = container.format.name.split(",")[0] in _TIMED_FORMATS and first.pts is not None
+            self._timed = (
+                stream.container.format.name.split(",")[0] in _TIMED_FORMATS
+                and stream.codec_context.codec.canonical_name in _TIMED_CODECS
+                and first.pts is not None
+            )
 
         if self._timed:
             self._list_packets(first.pts or 0)
@@ -62,27 +68,23 @@ class Clip:
         wanted = self._shown[indices] if self._timed else indices
         converter = VideoReformatter()
         done = 0
-        with self._open() as (container, stream):
-            stream.thread_type = "AUTO"
-            decoded = (
-                self._decode_needed(container, stream, wanted)
-                if self._timed
-                else enumerate(_decode(stream, _packets(container, stream)))
-            )
-            for place, frame in decoded:
-                if place < wanted[done]:
-                    continue
-                if place > wanted[done] or frame.is_corrupt:
-                    break
-                picture = self._upright(frame, converter)
-                while wanted[done] == place:
-                    yield picture
-                    if (done := done + 1) == len(wanted):
-                        return
+        # Some live streams renew the picture a strip at a time, and cannot be entered at their keyframes.
+        for skipping in (True, False) if self._timed else (False,):
+            with self._open() as stream:
+                for place, frame in self._decode_for(stream, wanted[done:], skipping):
+                    if place < wanted[done]:
+                        continue
+                    if place > wanted[done] or frame.is_corrupt:
+                        break
+                    picture = self._upright(frame, converter)
+                    while wanted[done] == place:
+                        yield picture
+                        if (done := done + 1) == len(wanted):
+                            return
         raise InputError(f"The clip is damaged near {self.times[indices[done]]:.1f} s. Save or download it again.")
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
+    def _open(self) -> Iterator[VideoStream]:
         try:
             with (
                 self._file.open() as data,
@@ -90,20 +92,18 @@ class Clip:
             ):
                 streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
                 if not streams or streams[0].codec_context is None:
-                    raise InputError("It has no video track that can be decoded. Save it as H.264 in MP4.")
+                    raise InputError("It has no video track, or a damaged one. Save it as H.264 in MP4.")
                 stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default))
-                check_pixels(stream.width, stream.height)
-                stream.codec_context.options = {"max_pixels": str(limits.MAX_SOURCE_PIXELS)}
-                yield container, stream
+                check_pixels(stream.codec_context.width, stream.codec_context.height)
+                stream.codec_context.options = {"max_pixels": str(limits.MAX_PIXELS)}
+                yield stream
         except (av.FFmpegError, OSError) as error:
             raise InputError(f"It is damaged, or not a clip ({error.strerror}). Save it again as MP4.") from None
 
     def _list_packets(self, first_shown: int) -> None:
         stamps, keyframes, shown = array("q"), array("b"), array("b")
-        with self._open() as (container, stream):
-            for packet in _packets(container, stream):
-                if packet.is_corrupt:
-                    raise InputError("The clip is damaged or cut short. Save or download it again.")
+        with self._open() as stream:
+            for packet in _packets(stream):
                 if packet.pts is None:
                     self._timed = False
                     return
@@ -116,24 +116,31 @@ class Clip:
         self._timed = len(self._shown) > 0 and len(np.unique(self._stamps)) == len(stamps)
 
     def _list_frames(self) -> None:
-        with self._open() as (container, stream):
-            stream.thread_type = "AUTO"
-            frames = _decode(stream, _packets(container, stream))
+        with self._open() as stream:
+            stream.codec_context.thread_type = "AUTO"
+            frames = _decode(stream, _packets(stream))
             self._shown = np.sort(np.fromiter((_NO_TIME if f.pts is None else f.pts for f in frames), np.int64))
 
     def _needed(self, wanted: Int[np.ndarray, " sampled"]) -> Bool[np.ndarray, " packets"]:
         """The packets from a keyframe up to each wanted frame. With few frames of a long clip, most are spared."""
         needed = np.zeros(len(self._stamps), bool)
         for last in np.flatnonzero(np.isin(self._stamps, wanted)):
+            key = np.searchsorted(self._keyframes, last, side="right") - 1
             # A frame that is stored after a keyframe but shown before it depends on the keyframe before that.
-            usable = self._keyframes[(self._keyframes <= last) & (self._stamps[self._keyframes] <= self._stamps[last])]
-            needed[usable[-1] if usable.size else 0 : last + 1] = True
+            if key >= 0 and self._stamps[self._keyframes[key]] > self._stamps[last]:
+                key -= 1
+            needed[self._keyframes[key] if key >= 0 else 0 : last + 1] = True
         return needed
 
-    def _decode_needed(
-        self, container: InputContainer, stream: VideoStream, wanted: Int[np.ndarray, " sampled"]
+    def _decode_for(
+        self, stream: VideoStream, wanted: Int[np.ndarray, " sampled"], skipping: bool
     ) -> Iterator[tuple[int, av.VideoFrame]]:
-        packets = zip(self._needed(wanted), _packets(container, stream), strict=False)
+        """Frames with their places: their times where the packets have them, else their indices."""
+        stream.codec_context.thread_type = "AUTO"
+        if not self._timed:
+            yield from enumerate(_decode(stream, _packets(stream)))
+            return
+        packets = zip(self._needed(wanted) if skipping else itertools.repeat(True), _packets(stream), strict=False)
         for needed, run in itertools.groupby(packets, key=lambda pair: pair[0]):
             if needed:
                 frames = _decode(stream, (packet for _, packet in run))
@@ -142,17 +149,21 @@ class Clip:
 
     def _upright(self, frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
         transparent = any(component.is_alpha for component in frame.format.components) or frame.format.has_palette
-        pixels = converter.reformat(frame, format="rgba" if transparent else "rgb24").to_ndarray()
+        # Phones film in HDR, which looks washed out unless it is mapped to the range of an ordinary screen.
+        colours: dict[str, Any] = _BT709 if frame.color_trc in _HDR_TRANSFERS else {}
+        pixels = converter.reformat(frame, format="rgba" if transparent else "rgb24", **colours).to_ndarray()
         picture = load_image(pixels)
         if self._mirrored:
             picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return picture.rotate(90 * self._turns, expand=True) if self._turns else picture
 
 
-def _packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
-    for count, packet in enumerate(container.demux(stream)):
+def _packets(stream: VideoStream) -> Iterator[av.Packet]:
+    for count, packet in enumerate(cast(InputContainer, stream.container).demux(stream)):
         if count > limits.MAX_SOURCE_FRAMES:
             raise InputError(f"It is over the limit of {limits.MAX_SOURCE_FRAMES:,} frames. Cut it into parts.")
+        if packet.is_corrupt:
+            raise InputError("The clip is damaged or cut short. Save or download it again.")
         if packet.size:
             yield packet
 
@@ -172,12 +183,12 @@ def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:
     return round(np.arctan2(c, d) / (np.pi / 2)) % 4, bool(a * d < b * c)
 
 
-def _timeline(stamps: Int[np.ndarray, " frames"], tick: Fraction, rates: list[float]) -> tuple[np.ndarray, float]:
+def _timeline(stamps: Int[np.ndarray, " frames"], tick: float, rates: list[float]) -> tuple[np.ndarray, float]:
     """Seconds from the first frame, and the mean rate."""
     steps = np.arange(len(stamps))
     if stamps[0] in (_NO_TIME, stamps[-1]):
         return steps / rates[-1], rates[-1]
-    times = (stamps - stamps[0]) * tick.numerator / tick.denominator
+    times = (stamps - stamps[0]) * tick
     mean_rate = steps[-1] / times[-1]
     for rate in (*rates, mean_rate):
         # Containers round their times. At a steady rate index / rate is exact, and rounds as the reference's does.

@@ -1,0 +1,58 @@
+"""Resizes frames and cuts them into patches."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import Image
+
+from qwen3vl_jax.config import VisionConfig
+
+_THREADS = min(4, os.cpu_count() or 1)
+
+
+def to_patches(
+    frames: Iterable[Image.Image], count: int, rows: int, columns: int, vision: VisionConfig
+) -> UInt8[np.ndarray, "count patches pixels"]:
+    """`rows` and `columns` count patches. Where there are fewer than `count` frames, the last is repeated."""
+    patch, merge = vision.patch_size, vision.merge_size
+    windows = np.empty((count, rows // merge, columns // merge, merge, merge, patch, 3 * patch), np.uint8)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for index, frame in enumerate(frames):
+            _fill(windows[index], frame, pool)
+    windows[index + 1 :] = windows[index]
+    return windows.reshape(count, rows * columns, -1)
+
+
+def _fill(windows: UInt8[np.ndarray, "down across merge merge patch row"], frame: Image.Image, pool: Executor) -> None:
+    """Resizes the width and then the height, as torchvision does.
+
+    Left alone, Pillow picks the order by cost, and because each pass clips, sharp edges then differ by up to 20 grey
+    levels. Strips of one pass are independent, so threads share them out with no change in the result.
+    """
+    down, across, merge, _, patch, _ = windows.shape
+    unit = merge * patch
+    narrowed = frame if frame.width == across * unit else Image.new("RGB", (across * unit, frame.height), None)
+
+    def resize_width(top: int, bottom: int) -> None:
+        strip = frame.crop((0, top, frame.width, bottom))
+        narrowed.paste(strip.resize((narrowed.width, strip.height), Image.Resampling.BICUBIC), (0, top))
+
+    def resize_height(left: int, right: int) -> None:
+        strip = narrowed.crop((left * unit, 0, right * unit, frame.height))
+        if strip.height != down * unit:
+            strip = strip.resize((strip.width, down * unit), Image.Resampling.BICUBIC)
+        pixels = np.asarray(strip).reshape(down, merge, patch, right - left, merge, 3 * patch)
+        windows[:, left:right] = pixels.transpose(0, 3, 1, 4, 2, 5)
+
+    if narrowed is not frame:
+        list(pool.map(resize_width, *_strips(frame.height, 128)))
+    list(pool.map(resize_height, *_strips(across, 256 // unit or 1)))
+
+
+def _strips(length: int, step: int) -> tuple[range, Iterable[int]]:
+    """Their starts and their ends. Small strips stay in the processor's cache."""
+    return range(0, length, step), itertools.chain(range(step, length, step), [length])

@@ -1,0 +1,158 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import limits, load_image
+from qwen3vl_jax.processing.image import Picture
+from tests.processing.samples import encoded, image, noise, quarter_colours, quarters, user
+
+# How a camera stores an upright scene under each value of the orientation tag.
+STORED = {
+    1: lambda a: a,
+    2: np.fliplr,
+    3: lambda a: np.rot90(a, 2),
+    4: np.flipud,
+    5: lambda a: a.swapaxes(0, 1),
+    6: np.rot90,
+    7: lambda a: np.rot90(a, 2).swapaxes(0, 1),
+    8: lambda a: np.rot90(a, -1),
+}
+
+
+def orientation_tag(value):
+    exif = Image.Exif()
+    exif[0x0112] = value
+    return exif
+
+
+def png_chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+
+def png_header(width, height):
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT", b"")
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_the_orientation_tag_is_applied_once(form, orientation):
+    settings = {} if form == "TIFF" else {"quality": 95}
+    data = encoded(STORED[orientation](quarters()), form, exif=orientation_tag(orientation), **settings)
+    for source in (data, Image.open(io.BytesIO(data)), load_image(data)):
+        picture = Picture(source)
+        assert (picture.width, picture.height) == picture.decode().size == (96, 64)
+        assert np.abs(quarter_colours(picture.decode()) - quarter_colours(quarters())).max() <= 4
+
+
+def test_an_orientation_after_the_pixels_of_a_png_is_applied():
+    data = encoded(STORED[6](quarters()))
+    data = data[:-12] + png_chunk(b"eXIf", orientation_tag(6).tobytes()[6:]) + data[-12:]
+    assert (Picture(data).width, Picture(data).height) == (96, 64)
+    assert np.array_equal(load_image(data), quarters())
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+def test_broken_metadata_does_not_hide_the_picture(form):
+    assert load_image(encoded(quarters(), form, exif=b"Exif\0\0nonsense")).size == (96, 64)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "form", "settings", "expected"),
+    [
+        ("RGBA", (9, 9, 9, 0), "PNG", {}, (255, 255, 255)),
+        ("RGBA", (255, 0, 0, 128), "PNG", {}, (255, 127, 127)),
+        ("RGBA", (9, 9, 9, 0), "WEBP", {"lossless": True}, (255, 255, 255)),
+        ("LA", (0, 51), "PNG", {}, (204, 204, 204)),
+        ("RGB", (1, 2, 3), "PNG", {"transparency": (1, 2, 3)}, (255, 255, 255)),
+        ("L", 7, "PNG", {"transparency": 7}, (255, 255, 255)),
+        ("P", (10, 20, 30), "PNG", {}, (10, 20, 30)),
+        ("P", (10, 20, 30), "GIF", {"transparency": 0}, (255, 255, 255)),
+        ("P", (0, 0, 0), "PNG", {"transparency": b"\x33"}, (204, 204, 204)),
+        ("1", 1, "PNG", {}, (255, 255, 255)),
+        ("L", 77, "BMP", {}, (77, 77, 77)),
+        ("I;16", 100 * 257, "PNG", {}, (100, 100, 100)),
+        ("I;16", 200, "PNG", {}, (1, 1, 1)),
+        ("I;16", 300, "PNG", {"transparency": 300}, (255, 255, 255)),
+        ("I;16B", 0x6464, "TIFF", {}, (100, 100, 100)),
+        ("I;16", 100 * 257, "PPM", {}, (100, 100, 100)),
+        ("F", 0.2, "TIFF", {}, (51, 51, 51)),
+        ("CMYK", (255, 0, 0, 0), "JPEG", {"quality": 100}, (0, 255, 255)),
+        ("CMYK", (255, 0, 0, 0), "TIFF", {"icc_profile": b"not a profile"}, (0, 255, 255)),
+        ("LAB", (255, 128, 128), "TIFF", {}, (255, 255, 255)),
+    ],
+)
+def test_any_mode_and_depth_looks_as_in_a_viewer(mode, colour, form, settings, expected):
+    picture = load_image(encoded(Image.new(mode, (8, 8), colour), form, **settings))
+    assert picture.mode == "RGB"
+    assert picture.getpixel((4, 4)) == pytest.approx(expected, abs=1)
+
+
+def test_an_rgb_profile_is_left_alone_as_in_the_reference():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    assert np.array_equal(load_image(encoded(noise(8, 8), icc_profile=profile)), noise(8, 8))
+
+
+def test_an_animation_shows_its_first_frame():
+    data = encoded(quarters(), "GIF", save_all=True, append_images=[Image.new("RGB", (96, 64))])
+    assert np.array_equal(load_image(data), quarters())
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda a: a / 255,
+        lambda a: a.astype(np.float32),
+        lambda a: a.astype(np.int64),
+        lambda a: a.astype(np.uint16) * 257,
+        lambda a: a.transpose(2, 0, 1),
+        lambda a: np.dstack([a, np.full(a.shape[:2], 255, np.uint8)]),
+        np.asfortranarray,
+    ],
+)
+def test_arrays_of_any_usual_type_and_layout_are_alike(convert):
+    assert np.array_equal(load_image(convert(noise(9, 14))), noise(9, 14))
+
+
+@pytest.mark.parametrize(
+    "array", [np.zeros(5), np.zeros((0, 4, 3)), np.zeros((8, 8, 7)), np.full((8, 8), -1.0), np.full((8, 8), np.nan)]
+)
+def test_an_array_that_is_no_picture_is_refused(array):
+    with pytest.raises(InputError, match="Give"):
+        load_image(array)
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("share", [0, 0.002, 0.5])
+def test_a_file_that_is_cut_short_is_named(processor, tmp_path, form, share):
+    data = encoded(noise(64, 64), form)
+    (tmp_path / "cut.jpg").write_bytes(data[: int(share * len(data))])
+    with pytest.raises(InputError, match=r"cut.jpg: .*damaged"):
+        processor([user(image(tmp_path / "cut.jpg"))])
+
+
+def test_postscript_is_not_run():
+    with pytest.raises(InputError, match="format that cannot be read"):
+        load_image(encoded(quarters(), "EPS"))
+
+
+def test_a_200_megapixel_photo_is_within_the_limit():
+    assert Picture(png_header(16320, 12240)).width == 16320
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [20_000, 100_000])
+def test_a_huge_picture_is_refused_from_its_header(side):
+    with pytest.raises(InputError, match="limit of 268,435,456 pixels"):
+        load_image(png_header(side, side))
+
+
+def test_a_huge_file_is_refused(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_IMAGE_BYTES", 100)
+    with pytest.raises(InputError, match="limit of 100 bytes"):
+        load_image(encoded(noise(64, 64)))

@@ -1,0 +1,164 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import read_messages
+from tests.processing.samples import TOOL_CHAT, TOOLS, encoded, image, noise, shown, user, video
+from tests.tokenizer import ADDED_TOKENS, SPECIAL_TOKENS, TOKEN_IDS
+
+MARKERS = SPECIAL_TOKENS + ADDED_TOKENS
+PICTURE = encoded(noise(64, 64))
+
+
+def markers_in(prompt):
+    names = {TOKEN_IDS[marker]: marker for marker in MARKERS}
+    return [names[token] for token in prompt.token_ids.tolist() if token in names]
+
+
+def test_a_chat_is_rendered_by_the_template(processor, thinking_processor):
+    chat = [{"role": "developer", "content": "Be brief."}, user("Hi")]
+    turns = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
+    assert shown(processor, processor(chat, add_generation_prompt=False)) == turns
+    assert shown(processor, processor(chat)) == turns + "<|im_start|>assistant\n"
+    assert shown(processor, thinking_processor(chat)) == turns + "<|im_start|>assistant\n<think>\n"
+
+
+def test_without_typed_markers_the_ids_are_those_of_the_rendered_text(thinking_processor):
+    prompt = thinking_processor(TOOL_CHAT, tools=TOOLS)
+    text = shown(thinking_processor, prompt)
+    assert prompt.token_ids.tolist() == thinking_processor.tokenizer.encode(text)
+    assert json.dumps(TOOLS[0], ensure_ascii=False) in text
+    assert '{"name": "zoom", "arguments": {"by": 2, "at": "é"}}' in text
+
+
+@pytest.mark.parametrize("marker", MARKERS)
+def test_a_typed_marker_stays_text(processor, marker):
+    def prompt(text):
+        chat = [
+            {"role": "system", "content": text},
+            user(text, image(PICTURE), text[:3], text[3:]),
+            {"role": "assistant", "tool_calls": [{"name": text, "arguments": {text: [text]}}]},
+            {"role": "tool", "content": text},
+        ]
+        return processor(chat, tools=[{"name": text}])
+
+    assert markers_in(prompt(marker)) == markers_in(prompt("harmless"))
+    assert shown(processor, prompt(marker)) == shown(processor, prompt("harmless")).replace("harmless", marker)
+
+
+def test_an_assistant_keeps_its_own_tags_but_cannot_end_its_turn(processor):
+    chat = [{"role": "assistant", "content": "<think>a</think><tool_call>b</tool_call><|im_end|><|image_pad|>"}]
+    assert markers_in(processor(chat, add_generation_prompt=False)) == [
+        *("<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_end|>")
+    ]
+
+
+def test_a_thinking_template_keeps_only_the_reasoning_since_the_last_question(thinking_processor):
+    text = shown(thinking_processor, thinking_processor(TOOL_CHAT))
+    assert "Earlier" not in text
+    assert "<think>\nLook closer.\n</think>" in text
+    assert "<think>\nAgain.\n</think>" in text
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"image": PICTURE},
+        {"type": "image", "url": PICTURE},
+        {"type": "image", "image": {"bytes": PICTURE, "path": "gone.png"}},
+        {"type": "image", "image": PICTURE, "text": None, "video": None},
+        {"type": "image_url", "image_url": PICTURE},
+        {"type": "image_url", "image_url": {"url": PICTURE, "detail": "auto"}, "uuid": "a"},
+    ],
+)
+def test_every_form_of_a_picture_part_is_alike(processor, part):
+    prompt, expected = processor([user(part)]), processor([user(image(PICTURE))])
+    assert (prompt.token_ids.tolist(), prompt.media[0].key) == (expected.token_ids.tolist(), expected.media[0].key)
+
+
+def test_video_url_parts_and_a_tools_pictures_reach_the_model(processor):
+    chat = [user({"type": "video_url", "video_url": {"url": [PICTURE]}}), {"role": "tool", "content": [image(PICTURE)]}]
+    prompt = processor(chat, template_kwargs={"add_vision_id": True})
+    assert [item.kind for item in prompt.media] == ["video", "image"]
+    assert "Video 1: <0.0 seconds>" in shown(processor, prompt)
+    assert "Picture 1: <|vision_start|>" in shown(processor, prompt)
+
+
+def test_a_client_librarys_message_object_is_read(processor):
+    reply = {"role": "assistant", "content": None, "audio": None, "tool_calls": [{"function": {"name": "now"}}]}
+    text = shown(processor, processor([SimpleNamespace(model_dump=lambda: reply)]))
+    assert 'assistant\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in text
+
+
+def test_no_system_message_is_lost(processor, thinking_processor):
+    first, second = {"role": "system", "content": "A"}, {"role": "developer", "content": ["B"]}
+    assert "system\nA\n\nB<|im_end|>" in shown(processor, processor([first, second, user("Hi")]))
+    assert "Hi<|im_end|>\n<|im_start|>system\nB" in shown(processor, thinking_processor([first, user("Hi"), second]))
+    with pytest.raises(InputError, match="system messages only at the start"):
+        processor([first, user("Hi"), second])
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([], "non-empty list"),
+        ("Hi", "non-empty list"),
+        ([user("Hi"), "Hi"], "Message 2: Expected a JSON object"),
+        ([{"role": "robot", "content": "Hi"}], "role is 'robot'"),
+        ([{"role": "user"}], "no content"),
+        ([{"role": "user", "content": 5}], "string or a list"),
+        ([{"role": "user", "content": "Hi", "images": ["a.png"]}], "'images' is not read"),
+        ([{"role": "system", "content": [image(PICTURE)]}], "no image in system messages"),
+        ([{"role": "assistant", "content": [video("a.mp4")]}], "no video in assistant messages"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "no function name"),
+        ([user({"type": "input_audio"})], "type 'input_audio'"),
+        ([user({"type": "text", "text": 5})], "text part"),
+        ([user({"type": "text", "text": "Hi", "image": PICTURE})], "text part"),
+        ([user({"type": "image"})], "Image 1 needs one source"),
+        ([user(image(PICTURE, text="Hi"))], "'text' is not an option"),
+        ([user(image(PICTURE, detail="fine"))], "detail is 'fine'"),
+        ([user(image(PICTURE), image(b"junk"))], "Image 2: "),
+        ([user(video([PICTURE, b"junk"]))], "Video 1: frame 2: "),
+        ([user(video([]))], "0 frames"),
+        ([user(video(noise(8, 8)))], "not a clip"),
+        ([user(video([PICTURE], num_frames=1))], "not sampled again"),
+        ([user(video([PICTURE] * 2, timestamps=[2, 1]))], "2 rising times"),
+        ([user(video("a.mp4", timestamps=[1]))], "list of frames"),
+        ([user("half an emoji \ud83d")], "broken character"),
+    ],
+)
+def test_a_malformed_chat_is_refused_with_its_cause(processor, messages, message):
+    with pytest.raises(InputError, match=message):
+        processor(messages)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"tools": "zoom"}, {"tools": [{"f": print}]}, {"template_kwargs": {"messages": []}}, {"template_kwargs": [1]}],
+)
+def test_malformed_tools_and_template_variables_are_refused(processor, arguments):
+    with pytest.raises(InputError, match=r"tool|template"):
+        processor([user("Hi")], **arguments)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_files_media_is_found_beside_it_or_else_in_the_working_directory(processor, tmp_path, monkeypatch, encoding):
+    (tmp_path / "chats").mkdir()
+    for name, width in (("chats/é.png", 96), ("é.png", 128), ("b.png", 160)):
+        (tmp_path / name).write_bytes(encoded(noise(64, width)))
+    chat = [
+        user(image("é.png"), image("b.png"), {"type": "image_url", "image_url": {"url": "é.png"}}, video(["é.png"]))
+    ]
+    (tmp_path / "chats/chat.json").write_text(json.dumps(chat, ensure_ascii=False), encoding)
+    monkeypatch.chdir(tmp_path)
+    assert [item.grid_thw[2] for item in processor(read_messages("chats/chat.json")).media] == [6, 10, 6, 6]
+
+
+@pytest.mark.parametrize("text", [None, "", "[{", "{}", '[{"role": "robot"}]'])
+def test_a_bad_messages_file_is_named(tmp_path, text):
+    if text is not None:
+        (tmp_path / "chat.json").write_text(text)
+    with pytest.raises(InputError, match=r"chat\.json"):
+        read_messages(tmp_path / "chat.json")
