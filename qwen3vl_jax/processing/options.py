@@ -141,9 +141,9 @@ def _translate(key: str, value: Any, kind: Kind | None) -> dict[str, Any]:
         # qwen-vl-utils counts the two frames of a block once.
         return {"max_video_pixels": 2 * _number(name, value)}
     if kind == "video" and name in ("min_pixels", "max_pixels"):
-        return {name.replace("_", "_frame_"): value}
+        return {name.replace("_", "_frame_"): _number(name, value)}
     if kind == "image" and name == "max_pixels":
-        return {"max_image_pixels": value}
+        return {"max_image_pixels": _number(name, value)}
     if name not in (known := [field.name for field in fields(MediaOptions)]):
         raise InputError(f"{key!r} is not a media option. Those are size, total_pixels, {', '.join(known)}.")
     return {name: value}

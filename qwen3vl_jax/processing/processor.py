@@ -25,7 +25,7 @@ from qwen3vl_jax.processing.tokenizer import Tokenizer
 
 
 class Processor:
-    """Nothing in it changes after construction, so any number of threads may share one."""
+    """It keeps nothing from one call to the next, so any number of threads may share one."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, settings: ProcessorSettings) -> None:
         self.config, self.tokenizer, self.settings = config, tokenizer, settings

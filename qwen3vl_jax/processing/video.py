@@ -39,6 +39,7 @@ class Clip:
 
     def __init__(self, file: File) -> None:
         self._file = file
+        _check_matroska_length(file)
         with self._open() as stream:
             first = next(_decode(stream, _packets(stream)), None)
             if first is None:
@@ -119,7 +120,10 @@ class Clip:
         with self._open() as stream:
             stream.codec_context.thread_type = "AUTO"
             frames = _decode(stream, _packets(stream))
-            self._shown = np.sort(np.fromiter((_NO_TIME if f.pts is None else f.pts for f in frames), np.int64))
+            stamps = np.fromiter((_NO_TIME if frame.pts is None else frame.pts for frame in frames), np.int64)
+        # AVI gives the times of neighbours out of order. A longer step back is a clock that restarts, and says nothing.
+        restarts = (stamps[16:] < stamps[:-16]).any()
+        self._shown = np.full_like(stamps, _NO_TIME) if restarts else np.sort(stamps)
 
     def _needed(self, wanted: Int[np.ndarray, " sampled"]) -> Bool[np.ndarray, " packets"]:
         """The packets from a keyframe up to each wanted frame. With few frames of a long clip, most are spared."""
@@ -158,11 +162,25 @@ class Clip:
         return picture.rotate(90 * self._turns, expand=True) if self._turns else picture
 
 
+def _check_matroska_length(file: File) -> None:
+    """FFmpeg takes a Matroska or WebM file that is cut short for a shorter clip, and only logs a warning."""
+    with file.open() as stream:
+        header, _, rest = stream.read(128).partition(b"\x18\x53\x80\x67")
+    if header.startswith(b"\x1a\x45\xdf\xa3") and rest:
+        # The segment's length takes one byte for each bit up to its first 1. A live recording leaves all bits set.
+        width = 9 - rest[0].bit_length()
+        unknown = 2 ** (7 * width) - 1
+        length = int.from_bytes(rest[:width]) & unknown
+        if length != unknown and length > file.size:
+            raise InputError("The clip is damaged or cut short. Save or download it again.")
+
+
 def _packets(stream: VideoStream) -> Iterator[av.Packet]:
     for count, packet in enumerate(cast(InputContainer, stream.container).demux(stream)):
         if count > limits.MAX_SOURCE_FRAMES:
             raise InputError(f"It is over the limit of {limits.MAX_SOURCE_FRAMES:,} frames. Cut it into parts.")
-        if packet.is_corrupt:
+        # A transport stream is made to be cut and joined, and each seam is flagged.
+        if packet.is_corrupt and stream.container.format.name != "mpegts":
             raise InputError("The clip is damaged or cut short. Save or download it again.")
         if packet.size:
             yield packet

@@ -120,6 +120,11 @@ def test_frames_that_an_edit_list_hides_are_not_shown(processor, tmp_path):
     assert read(processor, path) == ([10, 27, 43, 60], [0.3, 1.7])
 
 
+def test_transport_streams_may_be_joined(processor, tmp_path):
+    data = write_clip(tmp_path / "part.ts", numbered_frames(25)).read_bytes()
+    assert read(processor, data + data) == ([0, 16, 8, 24], [0.3, 1.6])
+
+
 def test_a_wrong_frame_count_in_the_header_is_ignored(processor, tmp_path):
     data = bytearray(write_clip(tmp_path / "clip.avi", numbered_frames(51), codec="mpeg4").read_bytes())
     for place in (data.index(b"avih") + 24, data.index(b"strh") + 40):
@@ -202,12 +207,12 @@ def test_cover_art_is_not_a_clip(processor, tmp_path):
         read(processor, tmp_path / "song.mp4")
 
 
-@pytest.mark.parametrize("index_first", [False, True])
+@pytest.mark.parametrize(("name", "muxer"), [("cut.mp4", {}), ("cut.mp4", {"movflags": "faststart"}), ("cut.mkv", {})])
 @pytest.mark.parametrize("share", [0, 0.01, 0.6])
-def test_a_clip_that_is_cut_short_is_named(processor, tmp_path, index_first, share):
-    path = write_clip(tmp_path / "cut.mp4", noise(20, 64, 64), muxer={"movflags": "faststart"} if index_first else {})
+def test_a_clip_that_is_cut_short_is_named(processor, tmp_path, name, muxer, share):
+    path = write_clip(tmp_path / name, noise(20, 64, 64), muxer=muxer)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
-    with pytest.raises(InputError, match=r"cut.mp4: .*damaged"):
+    with pytest.raises(InputError, match=f"{name}: .*damaged"):
         read(processor, path)
 
 
