@@ -1,0 +1,81 @@
+"""One platform's kernels, and how they are called across a mesh. The modules are handed these methods."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Float
+
+from qwen3vl_jax.kernels import xla
+from qwen3vl_jax.kernels.experts import Routing, Stack, mix_experts
+from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch
+from qwen3vl_jax.sharding import RULES, mesh_axes, per_device
+
+SEQUENCES = RULES["sequences"]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The default is XLA on one device. On a mesh, tokens and their metadata are one shard's after another's."""
+
+    name: str = "xla"
+    """What runs the decoder's attention."""
+    range_attention: Callable[..., Array] = xla.range_attention
+    paged_attention: Callable[..., Array] = xla.paged_attention
+    grouped_matmul: Callable[..., Array] = xla.grouped_matmul
+    tile_heights: tuple[int, int] = (1, 64)
+    """The fewest and most rows in a tile of `grouped_matmul`."""
+    mesh: Mesh | None = None
+
+    def attend(self, q: Array, k: Array, v: Array, ranges: KeyRanges) -> Float[Array, "tokens heads head_dim"]:
+        heads = P(SEQUENCES, self._axes("heads", k.shape[1]) or None)
+        return self._per_device(self.range_attention, (heads, heads, heads, P(SEQUENCES)), heads)(q, k, v, ranges)
+
+    def attend_paged(
+        self, q: Array, k: Array, v: Array, cache: Array, layer: Array, *, batch: PagedBatch, layers: int
+    ) -> tuple[Array, Array]:
+        """Caches the new keys and values, then attends. One pool holds the pages of all layers, layer by layer."""
+
+        def local(q: Array, k: Array, v: Array, cache: Array, layer: Array, batch: PagedBatch) -> tuple[Array, Array]:
+            pages, page_size = cache.shape[:2]
+            first_page = layer * (pages // layers)
+            page = jnp.where(batch.slots < 0, pages, first_page + batch.slots // page_size)
+            new = lax.collapse(jnp.stack([k, v], axis=2), 1, 3)
+            cache = cache.at[page, batch.slots % page_size].set(new, mode="drop")
+            return self.paged_attention(q, cache, batch, first_page), cache
+
+        heads, pool = P(SEQUENCES, "tensor"), P(SEQUENCES, None, "tensor")
+        specs = (heads, heads, heads, pool, P(), P(SEQUENCES))
+        return self._per_device(local, specs, (heads, pool))(q, k, v, cache, layer, batch)
+
+    def mix(self, x: Array, routing: Routing, gate_up: Array | Stack, down: Array | Stack) -> Array:
+        """Every device sees all the tokens of its replica, applies its own experts, and the shares are summed."""
+        stacked = isinstance(gate_up, Stack)
+        count = jax.tree.leaves(gate_up)[0].shape[-3]
+        sizes = {axis: self.mesh.shape[axis] for axis in self._axes("experts", count)} if self.mesh else {}
+        axes, parts = tuple(axis for axis, size in sizes.items() if size > 1), math.prod(sizes.values())
+
+        def local(x: Array, routing: Routing, gate_up: Any, down: Any) -> Array:
+            if "expert" in axes:
+                x, routing = lax.all_gather((x, routing), "expert", tiled=True)
+            first = lax.axis_index(axes) * (count // parts) if axes else 0
+            out = mix_experts(x, routing, gate_up, down, self.grouped_matmul, self.tile_heights, first, parts)
+            if "expert" in axes:
+                out = lax.psum_scatter(out, "expert", tiled=True)
+            return lax.psum(out, "tensor") if "tensor" in axes else out
+
+        weights: Any = Stack(P(None, axes or None), P()) if stacked else P(axes or None)  # type: ignore[arg-type]
+        specs = (P(SEQUENCES), P(SEQUENCES), weights, weights)
+        return self._per_device(local, specs, P(SEQUENCES))(x, routing, gate_up, down)
+
+    def _axes(self, logical: str, size: int) -> tuple[str, ...]:
+        return mesh_axes(self.mesh.shape, logical, size) if self.mesh else ()
+
+    def _per_device(self, function: Callable, in_specs: Any, out_specs: Any) -> Callable:
+        return per_device(function, self.mesh, in_specs, out_specs) if self.mesh else function

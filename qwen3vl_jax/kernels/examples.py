@@ -1,0 +1,53 @@
+"""Seeded random arguments for each kernel, for the start-up check, the tests and the benchmark."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles, offsets
+
+
+def _normal(rng: np.random.Generator, dtype: Any, *shape: int, scale: float = 1.0) -> np.ndarray:
+    return (rng.standard_normal(shape, np.float32) * scale).astype(dtype)
+
+
+def range_example(lengths: Sequence[int], size: int, heads: int, head_dim: int, dtype: Any) -> tuple:
+    rng = np.random.default_rng(0)
+    return *(_normal(rng, dtype, size, heads, head_dim) for _ in "qkv"), KeyRanges.segments(lengths, size)
+
+
+def paged_example(
+    cached: Sequence[int],
+    new: Sequence[int],
+    heads: int,
+    kv_heads: int,
+    dtype: Any,
+    *,
+    seqs: int,
+    tokens: int | None = None,
+    head_dim: int = 128,
+    page_size: int = 128,
+) -> tuple:
+    """The pages are shuffled, and come after three of another layer."""
+    rng = np.random.default_rng(0)
+    counts = [-(-(old + added) // page_size) for old, added in zip(cached, new, strict=True)]
+    table = [row.tolist() for row in np.split(rng.permutation(sum(counts)), offsets(counts)[1:-1])]
+    batch = PagedBatch.build(
+        table, cached, new, page_size=page_size, pages_per_seq=max(counts, default=1), seqs=seqs, tokens=tokens
+    )
+    cache = _normal(rng, dtype, 4 + sum(counts), page_size, 2 * kv_heads, head_dim)
+    return _normal(rng, dtype, tokens or seqs, heads, head_dim), cache, batch, np.asarray(3, np.int32)
+
+
+def grouped_example(groups: Sequence[int], live: int, height: int, inputs: int, outputs: int, dtype: Any) -> tuple:
+    rng = np.random.default_rng(0)
+    weights = _normal(rng, dtype, max(groups) + 1, inputs, outputs, scale=inputs**-0.5)
+    tiles: Any = (np.asarray(groups, np.int32), np.asarray(live, np.int32))
+    return _normal(rng, dtype, len(groups) * height, inputs), weights, Tiles(*tiles)
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The worst row's error, as a share of that row's norm. A row that should be zero must be. NaN stays NaN."""
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    return float(np.max(np.linalg.norm(actual - expected, axis=-1) / (np.linalg.norm(expected, axis=-1) + 1e-20)))

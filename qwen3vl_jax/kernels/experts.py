@@ -1,0 +1,89 @@
+"""Sends each token through its chosen experts, and only those, with any back end's `grouped_matmul`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float, Int32
+
+from qwen3vl_jax.kernels.ragged import Tiles
+
+
+@struct.dataclass
+class Routing:
+    experts: Int32[Array, "tokens chosen"]
+    """-1 on a padding token, which goes nowhere."""
+    weights: Float[Array, "tokens chosen"]
+
+
+@struct.dataclass
+class Stack:
+    """All layers' values of one parameter, and which is meant. A kernel indexes it, where a slice would be copied."""
+
+    values: Array
+    layer: Int32[Array, ""] | None = None
+
+
+def mix_experts(
+    x: Float[Array, "tokens hidden"],
+    routing: Routing,
+    gate_up: Float[Array, "experts hidden two_widths"] | Stack,
+    down: Float[Array, "experts width hidden"] | Stack,
+    matmul: Callable[[Array, Array, Tiles], Array],
+    tile_heights: tuple[int, int],
+    first: Array | int = 0,
+    parts: int = 1,
+) -> Float[Array, "tokens hidden"]:
+    """The share of the result that comes from the given experts, which are numbered from `first` and are one of `parts`.
+
+    The choices are sorted by expert, and each expert's rows are padded to whole tiles. No token is ever dropped.
+    """
+    first_group: Array | int = 0
+    if isinstance(gate_up, Stack):
+        assert isinstance(down, Stack) and gate_up.layer is not None
+        count = gate_up.values.shape[1]
+        first_group, gate_up, down = (
+            gate_up.layer * count,
+            lax.collapse(gate_up.values, 0, 2),
+            lax.collapse(down.values, 0, 2),
+        )
+    else:
+        count = len(gate_up)
+    tokens, chosen = routing.experts.shape
+    choices = tokens * chosen
+    usual = -(-choices // (count * parts))
+    height = min(max(tile_heights[0], 1 << (usual - 1).bit_length()), tile_heights[1])
+
+    # A choice's row: its expert's first row, plus the number of earlier tokens that chose the same expert.
+    is_expert = routing.experts[..., None] - first == jnp.arange(count)
+    per_token = is_expert.sum(1, dtype=jnp.int32)
+    tile_counts = -(-per_token.sum(0) // height)
+    tile_ends = jnp.cumsum(tile_counts)
+    places = (tile_ends - tile_counts) * height + jnp.cumsum(per_token, 0) - per_token
+    rows = jnp.where(is_expert, places[:, None], -1).max(-1)
+
+    def through_experts(first_tile: Array | int, size: int) -> tuple[Array, Array, Array]:
+        """The results of `size` tiles, with each choice's row among them and each row's token."""
+        groups = jnp.minimum((first_tile + jnp.arange(size)[:, None] >= tile_ends).sum(1), count - 1)
+        tiles = Tiles(first_group + groups, jnp.minimum(tile_ends[-1] - first_tile, size))
+        own = jnp.where(rows >= first_tile * height, rows - first_tile * height, size * height)
+        sources = jnp.full(size * height, tokens).at[own].set(jnp.arange(tokens)[:, None], mode="drop")
+        gate, up = jnp.split(matmul(jnp.take(x, sources, 0, mode="clip"), gate_up.astype(x.dtype), tiles), 2, axis=-1)
+        return matmul(jax.nn.silu(gate) * up, down.astype(x.dtype), tiles), own, sources
+
+    most_tiles = min(choices, (choices + count * (height - 1)) // height)
+    slab = 2 * choices // (parts * height) + count
+    if slab >= most_tiles:
+        out, own, _ = through_experts(0, most_tiles)
+        return (jnp.take(out, own, 0, fill_value=0) * routing.weights[..., None]).sum(1).astype(x.dtype)
+
+    # Room for the worst case, in which every token comes here, would be `parts` times the usual work. So take twice
+    # the usual share at a time, as often as is needed.
+    def add_slab(index: Array, total: Array) -> Array:
+        out, own, sources = through_experts(index * slab, slab)
+        weights = jnp.zeros(len(out), jnp.float32).at[own].set(routing.weights, mode="drop")
+        return total.at[sources].add(out * weights[:, None], mode="drop")
+
+    return lax.fori_loop(0, -(-tile_ends[-1] // slab), add_slab, jnp.zeros(x.shape, jnp.float32)).astype(x.dtype)

@@ -1,0 +1,53 @@
+"""The experts' product. A block of threads multiplies one tile of rows by some columns of that tile's matrix."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from qwen3vl_jax.kernels.gpu.softmax import Ref, operand_smem
+from qwen3vl_jax.kernels.ragged import Tiles
+
+
+def grouped_matmul(
+    x: Array, weights: Array, tiles: Tiles, interpret: Any = None, width=128, depth=64, stages=4
+) -> Array:
+    (rows, inputs), outputs = x.shape, weights.shape[-1]
+    height, width, depth = rows // len(tiles.groups), math.gcd(outputs, width), math.gcd(inputs, depth)
+
+    def kernel(x_ref: Ref, weights_ref: Ref, groups_ref: Ref, live_ref: Ref, out_ref: Ref, out_smem: Ref) -> None:
+        tile, column = lax.axis_index("tile"), lax.axis_index("column")
+        group = groups_ref[tile]
+
+        def multiply(acc: Ref) -> Array:
+            plgpu.emit_pipeline(
+                lambda _, x_smem, weights_smem: (plgpu.wgmma(acc, x_smem, weights_smem), plgpu.wgmma_wait(1))[0],
+                grid=(inputs // depth,),
+                in_specs=[
+                    plgpu.BlockSpec((height, depth), lambda step: (tile, step), delay_release=1),
+                    plgpu.BlockSpec((depth, width), lambda step: (step, column), delay_release=1),
+                ],
+                max_concurrent_steps=stages,
+            )(x_ref, weights_ref.at[group])
+            return acc[...]
+
+        @pl.when(tile < live_ref[0])
+        def _() -> None:
+            out_smem[...] = pl.run_scoped(multiply, plgpu.ACC((height, width), jnp.float32)).astype(x.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(out_smem, out_ref.at[pl.ds(tile * height, height), pl.ds(column * width, width)])
+            plgpu.wait_smem_to_gmem(0)
+
+    return plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
+        scratch_types=[operand_smem(height, width)],
+        grid=(len(tiles.groups), outputs // width),
+        grid_names=("tile", "column"),
+        kernel_name="grouped_matmul",
+        interpret=interpret,
+    )(x, weights, tiles.groups, tiles.live.reshape(1))

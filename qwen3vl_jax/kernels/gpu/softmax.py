@@ -1,0 +1,72 @@
+"""The online softmax that one warpgroup runs over 64 query rows, in registers and in base two."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from qwen3vl_jax.kernels.xla import LOWEST
+
+ROWS = 64
+"""The height of a `wgmma`."""
+
+Ref = Any
+
+
+def operand_smem(*shape: int) -> Any:
+    """Shared memory in the tiled, swizzled layout that the tensor cores read."""
+    width = math.gcd(shape[-1], 64)
+    transforms = (plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width))
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
+
+
+def across(row_values: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(row_values, like.shape, [0])
+
+
+def key_numbers(scores: Array) -> Array:
+    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, scores.shape, 1), plgpu.Layout.WGMMA)
+
+
+def scores_of(q: Ref, k: Ref, while_running: Callable[[], None] = lambda: None) -> Array:
+    def multiply(acc: Ref) -> Array:
+        plgpu.wgmma(acc, q, k.transpose((1, 0)))
+        while_running()
+        return acc[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
+
+
+class Softmax(NamedTuple):
+    peak: Array
+    total: Array
+    acc: Array
+
+    @staticmethod
+    def empty(width: int) -> "Softmax":
+        rows = plgpu.Layout.WGMMA.reduce(1)
+        return Softmax(
+            plgpu.layout_cast(jnp.full((ROWS,), LOWEST, jnp.float32), rows),
+            plgpu.layout_cast(jnp.zeros((ROWS,), jnp.float32), rows),
+            plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), plgpu.Layout.WGMMA),
+        )
+
+    def add(self, scores: Array, head_dim: int, v: Ref, wait_for_v: Callable[[], None]) -> "Softmax":
+        scale = math.log2(math.e) / math.sqrt(head_dim)
+        peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
+        decay = jnp.exp2(self.peak - peak)
+        weights = jnp.exp2(scores * scale - across(peak, scores))
+        total = self.total * decay + weights.sum(axis=1)
+        acc, weights = self.acc * across(decay, self.acc), weights.astype(jnp.bfloat16)
+        # Without the barrier the compiler sinks this arithmetic below the wait.
+        acc, weights, total = lax.optimization_barrier((acc, weights, total))
+        wait_for_v()
+        return Softmax(peak, total, pl.run_state(lambda ref: plgpu.wgmma(ref, weights, v))(plgpu.ACC.init(acc)))
+
+    def result(self) -> Array:
+        """Zero for a row that saw no key. Any other row's total is about one or more."""
+        return (self.acc * across(1 / jnp.maximum(self.total, 0.5), self.acc)).astype(jnp.bfloat16)

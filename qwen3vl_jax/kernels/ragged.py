@@ -1,0 +1,110 @@
+"""How ragged work is described to a kernel. All of it is built on the host and enters a step as data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Int32
+
+
+def padded(values: Any, size: int, fill: int = 0) -> Int32[np.ndarray, " size"]:
+    result = np.full(size, fill, np.int32)
+    result[: len(values)] = values
+    return result
+
+
+def offsets(counts: Any) -> Int32[np.ndarray, " items_plus_one"]:
+    """Where each of several runs starts when they lie end to end, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+
+
+@struct.dataclass
+class KeyRanges:
+    """Query i attends to the keys from `start[i]` up to, but not including, `end[i]`.
+
+    Both never fall, so a tile's first and last query tell a kernel which key blocks to visit. A padding query has an
+    empty range, and its result is zero.
+    """
+
+    start: Int32[Array | np.ndarray, " queries"]
+    end: Int32[Array | np.ndarray, " queries"]
+
+    @staticmethod
+    def segments(lengths: Sequence[int], size: int, causal: bool = False) -> "KeyRanges":
+        """Segments that lie end to end and do not see each other, padded to `size` queries."""
+        counts = np.asarray(lengths, np.int32)
+        bounds = offsets(counts)
+        end = np.arange(1, bounds[-1] + 1) if causal else np.repeat(bounds[1:], counts)
+        return KeyRanges(padded(np.repeat(bounds[:-1], counts), size, bounds[-1]), padded(end, size, bounds[-1]))
+
+
+@struct.dataclass
+class PagedBatch:
+    """The sequences of one step: their new tokens end to end, and the cache pages that hold their contexts.
+
+    The leading sequences that bring one token each are *decodes*; the others are *chunks*.
+    """
+
+    pages: Int32[Array | np.ndarray, " capacity"]
+    """The page table, with its rows end to end and only their live pages."""
+    page_starts: Int32[Array | np.ndarray, " seqs_plus_one"]
+    query_starts: Int32[Array | np.ndarray, " seqs_plus_one"]
+    lengths: Int32[Array | np.ndarray, " seqs"]
+    """Each context's length with the new tokens; zero for padding."""
+    num_decodes: Int32[Array | np.ndarray, "1"]
+    slots: Int32[Array | np.ndarray, " tokens"]
+    """Where each new token is cached, as page * page_size + offset; -1 for padding."""
+    chunks: KeyRanges | None
+    """What the chunks' tokens see, counting keys along `pages`. None in a step that only decodes."""
+
+    @staticmethod
+    def build(
+        page_table: Sequence[Sequence[int]],
+        cached: Sequence[int],
+        new: Sequence[int],
+        *,
+        page_size: int,
+        pages_per_seq: int,
+        seqs: int,
+        tokens: int | None = None,
+    ) -> "PagedBatch":
+        """Sequence i adds `new[i]` tokens to its `cached[i]`. Without `tokens`, each adds one: a decode step."""
+        counts = np.asarray(new, np.int32)
+        lengths = np.asarray(cached, np.int32) + counts
+        live = -(-lengths // page_size)
+        page_starts, query_starts = offsets(live), offsets(counts)
+        pages = np.zeros(seqs * pages_per_seq, np.int32)
+        for row, first, count in zip(page_table, page_starts.tolist(), live.tolist(), strict=False):
+            pages[first : first + count] = row[:count]
+        num_decodes = int(np.cumprod(counts == 1).sum())
+
+        seq = np.repeat(np.arange(len(counts)), counts)
+        start = page_starts[seq] * page_size
+        own = start + lengths[seq] + np.arange(len(seq)) - query_starts[seq + 1]
+        slots = pages[own // page_size] * page_size + own % page_size
+        chunks = None
+        if tokens is not None:
+            end = own + 1
+            start[:num_decodes] = end[:num_decodes] = page_starts[num_decodes] * page_size
+            last = int(end.max(initial=0))
+            chunks = KeyRanges(padded(start, tokens, last), padded(end, tokens, last))
+        return PagedBatch(
+            pages=pages,
+            page_starts=padded(page_starts, seqs + 1, page_starts[-1]),
+            query_starts=padded(query_starts, seqs + 1, query_starts[-1]),
+            lengths=padded(lengths, seqs),
+            num_decodes=np.asarray([num_decodes], np.int32),
+            slots=padded(slots, tokens or seqs, -1),
+            chunks=chunks,
+        )
+
+
+@struct.dataclass
+class Tiles:
+    """Rows in equal tiles, each of which is multiplied by one matrix of a stack."""
+
+    groups: Int32[Array, " tiles"]
+    live: Int32[Array, ""]
+    """Only this many leading tiles are computed. The other rows of the result are undefined."""

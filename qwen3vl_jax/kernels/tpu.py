@@ -1,0 +1,143 @@
+"""Pallas kernels for TPUs. Each takes the arguments of its namesake in `kernels.xla`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles
+from qwen3vl_jax.kernels.xla import LOWEST, einsum
+
+LANES = 128
+
+Ref = Any
+
+
+def range_attention(q: Array, k: Array, v: Array, ranges: KeyRanges, interpret: Any = False, block: int = 512) -> Array:
+    """One grid step takes a tile of queries and fetches the key blocks that its ranges touch, one block ahead.
+
+    Vector memory holds two key blocks whatever the size of a frame.
+    """
+    tokens, heads, head_dim = q.shape
+    group, width = heads // k.shape[1], pl.cdiv(head_dim, LANES) * LANES
+    block = min(block, pl.cdiv(tokens, LANES) * LANES)
+    # Heads lie side by side in a row, each padded to whole lanes, so that nothing is transposed.
+    q, k, v = (lax.collapse(jnp.pad(x, ((0, -tokens % block), (0, 0), (0, width - head_dim))), 1) for x in (q, k, v))
+    start, end = (jnp.pad(x, (0, -tokens % block), "edge") for x in (ranges.start, ranges.end))
+    first_blocks = start[::block] // block
+    step_counts = jnp.where(
+        start[::block] < end[block - 1 :: block], -(-end[block - 1 :: block] // block) - first_blocks, 0
+    )
+
+    def kernel(
+        first_blocks_ref: Ref, step_counts_ref: Ref, q_ref: Ref, start_ref: Ref, end_ref: Ref, *refs: Ref
+    ) -> None:
+        k_hbm, v_hbm, out_ref, buffers, semaphores = refs
+        tile, head = pl.program_id(0), pl.program_id(1)
+        first_block, steps = first_blocks_ref[tile], step_counts_ref[tile]
+
+        def copies(step: Array | int) -> list[Any]:
+            keys = pl.ds(pl.multiple_of((first_block + step) * block, block), block)
+            columns, slot = pl.ds(pl.multiple_of(lax.div(head, group) * width, width), width), step % 2
+            return [
+                pltpu.make_async_copy(source.at[keys, columns], buffers.at[slot, i], semaphores.at[slot, i])
+                for i, source in enumerate((k_hbm, v_hbm))
+            ]
+
+        def fetch(step: Array | int) -> None:
+            @pl.when(step < steps)
+            def _() -> None:
+                for copy in copies(step):
+                    copy.start()
+
+        def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            peak, total, acc = state
+            fetch(step + 1)
+            for copy in copies(step):
+                copy.wait()
+            key = (first_block + step) * block + lax.broadcasted_iota(jnp.int32, (block, block), 1)
+            scores = einsum("qd,kd->qk", q_ref[...], buffers[step % 2, 0]) * head_dim**-0.5
+            scores = jnp.where((start_ref[...] <= key) & (key < end_ref[...]), scores, -jnp.inf)
+            new_peak = jnp.maximum(peak, scores.max(1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            acc = acc * decay + einsum("qk,kd->qd", weights.astype(q.dtype), buffers[step % 2, 1])
+            return new_peak, total * decay + weights.sum(1, keepdims=True), acc
+
+        fetch(0)
+        empty = (jnp.full((block, 1), LOWEST, jnp.float32), jnp.zeros((block, 1)), jnp.zeros((block, width)))
+        _, total, acc = lax.fori_loop(0, steps, visit, empty)
+        out_ref[...] = (acc / jnp.maximum(total, 0.5)).astype(q.dtype)
+
+    queries = pl.BlockSpec((block, width), lambda tile, head, *_: (tile, head))
+    bounds, in_hbm = pl.BlockSpec((block, 1), lambda tile, *_: (tile, 0)), pl.BlockSpec(memory_space=pl.ANY)
+    out = pl.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(len(q) // block, heads),
+            in_specs=[queries, bounds, bounds, in_hbm, in_hbm],
+            out_specs=queries,
+            scratch_shapes=[pltpu.VMEM((2, 2, block, width), q.dtype), pltpu.SemaphoreType.DMA((2, 2))],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
+        name="range_attention",
+        interpret=interpret,
+    )(first_blocks, step_counts, q, start[:, None], end[:, None], k, v)
+    return out.reshape(-1, heads, width)[:tokens, :, :head_dim]
+
+
+def paged_attention(
+    q: Array, cache: Array, batch: PagedBatch, first_page: Array, kernel: Any = ragged_paged_attention
+) -> Array:
+    (tokens, heads, head_dim), (_, page_size, two_kv_heads, _) = q.shape, cache.shape
+    pages_per_seq = len(batch.pages) // len(batch.lengths)
+    page_table = jnp.take(batch.pages, batch.page_starts[:-1, None] + jnp.arange(pages_per_seq), mode="clip")
+    # The kernel starts a copy for its first sequence whether or not there is one, so an idle shard gets a dummy.
+    out = kernel(
+        q,
+        cache,
+        jnp.maximum(batch.lengths, 1),
+        first_page + page_table,
+        jnp.maximum(batch.query_starts, jnp.arange(len(batch.query_starts)) > 0),
+        jnp.maximum(jnp.count_nonzero(batch.lengths), 1).reshape(1),
+        sm_scale=head_dim**-0.5,
+        # Its own table of block sizes asks the attached device. These fit the 16 MiB of vector memory of a v4.
+        num_kv_pages_per_block=max(
+            1, min(pages_per_seq, 4096 // max(two_kv_heads, 4) * 2 // q.itemsize // page_size * 2)
+        ),
+        num_queries_per_block=min(tokens, 8 if batch.chunks is None else 32),
+    )
+    return jnp.where((batch.slots >= 0)[:, None, None], out, 0)
+
+
+def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = False) -> Array:
+    """The grid covers only live tiles. A matrix's columns are fetched once for all the successive tiles that use them."""
+    (rows, inputs), outputs = x.shape, weights.shape[-1]
+    height = rows // len(tiles.groups)
+    width = math.gcd(outputs, max(LANES, pl.next_power_of_2(2**21 // (inputs * x.itemsize))))
+
+    def kernel(_: Ref, x_ref: Ref, weights_ref: Ref, out_ref: Ref) -> None:
+        out_ref[...] = einsum("ri,io->ro", x_ref[...], weights_ref[...]).astype(x.dtype)
+
+    return pl.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(outputs // width, tiles.live),
+            in_specs=[
+                pl.BlockSpec((height, inputs), lambda column, tile, groups: (tile, 0)),
+                pl.BlockSpec((None, inputs, width), lambda column, tile, groups: (groups[tile], 0, column)),
+            ],
+            out_specs=pl.BlockSpec((height, width), lambda column, tile, groups: (tile, column)),
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        name="grouped_matmul",
+        interpret=interpret,
+    )(tiles.groups, x, weights)

@@ -1,0 +1,217 @@
+"""The reference for every kernel, in plain XLA. It also serves CPUs and the GPUs that have no kernel.
+
+Its loops run over live blocks only, and no score matrix is larger than one block.
+Letters: q queries, k keys, h KV heads, g queries per KV head, d head size, w pages, s sequences.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int32
+
+from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles
+
+# Finite, so that a query which has seen no key yet subtracts a number from the -inf of a masked score.
+LOWEST = -1e30
+
+KeyBlock = Callable[[Array], tuple[Array, Array]]
+
+
+def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | type = jnp.float32) -> Array:
+    """A product that keeps float32 inputs in float32, which accelerators do only when told."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def range_attention(
+    q: Float[Array, "tokens heads head_dim"],
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads head_dim"],
+    ranges: KeyRanges,
+    block: int = 256,
+) -> Float[Array, "tokens heads head_dim"]:
+    """Attention without a cache. Differentiable, in memory linear in the tokens."""
+    return _range_forward(q, k, v, ranges, block)[0]
+
+
+def paged_attention(
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Float[Array, "pages page_size two_kv_heads head_dim"],
+    batch: PagedBatch,
+    first_page: Int32[Array, ""],
+    block: int = 256,
+) -> Float[Array, "tokens heads head_dim"]:
+    """Causal attention over the cache, whose even heads are keys and odd ones values. Pages count from `first_page`."""
+    page_size, kv_heads = cache.shape[1], cache.shape[2] // 2
+    seqs = len(batch.lengths)
+
+    def gather(index: Array) -> tuple[Array, Array]:
+        pages = cache[first_page + jnp.take(batch.pages, index, mode="clip")]
+        pages = pages.reshape(len(index), page_size, kv_heads, 2, -1)
+        return pages[:, :, :, 0], pages[:, :, :, 1]
+
+    decodes = _decode(q[:seqs], gather, batch, kv_heads, page_size, window=-(-block * min(2 * seqs, 16) // page_size))
+    if batch.chunks is None:
+        return decodes
+    window = -(-block // page_size)
+
+    def key_block(index: Array) -> tuple[Array, Array]:
+        k, v = gather(index * window + jnp.arange(window))
+        return lax.collapse(k, 0, 2), lax.collapse(v, 0, 2)
+
+    chunks, _ = _attend(q, key_block, batch.chunks, kv_heads, min(block, len(q)), window * page_size)
+    # Each part is zero on the other's tokens.
+    return chunks.at[:seqs].add(decodes)
+
+
+@jax.custom_vjp
+def grouped_matmul(
+    x: Float[Array, "rows inputs"], weights: Float[Array, "groups inputs outputs"], tiles: Tiles
+) -> Float[Array, "rows outputs"]:
+    x = x.reshape(len(tiles.groups), -1, x.shape[-1])
+
+    def multiply(tile: Array, out: Array) -> Array:
+        return out.at[tile].set(einsum("ri,io->ro", x[tile], weights[tiles.groups[tile]], x.dtype))
+
+    out = lax.fori_loop(0, tiles.live, multiply, jnp.zeros((*x.shape[:2], weights.shape[-1]), x.dtype))
+    return lax.collapse(out, 0, 2)
+
+
+def _decode(q: Array, gather: KeyBlock, batch: PagedBatch, kv_heads: int, page_size: int, window: int) -> Array:
+    """Walks the page table a window at a time, whichever sequences the pages belong to."""
+    seqs, _, head_dim = q.shape
+    grouped = q.reshape(seqs, kv_heads, -1, head_dim)
+    page_starts, lengths = jnp.asarray(batch.page_starts), jnp.asarray(batch.lengths)
+    live = page_starts[batch.num_decodes[0]]
+
+    def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, acc = state
+        index = step * window + jnp.arange(window)
+        owns = (page_starts[:-1, None] <= index) & (index < jnp.minimum(page_starts[1:, None], live))
+        seq = owns.argmax(0)
+        filled = jnp.where(index < live, lengths[seq] - (index - page_starts[seq]) * page_size, 0)
+        k, v = gather(index)
+        scores = einsum("whgd,wkhd->whgk", grouped[seq], k) * head_dim**-0.5
+        scores = jnp.where(jnp.arange(page_size) < filled[:, None, None, None], scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, jnp.where(owns[..., None, None], scores.max(-1), LOWEST).max(1))
+        weights, decay = jnp.exp(scores - new_peak[seq][..., None]), jnp.exp(peak - new_peak)
+        values = einsum("whgk,wkhd->whgd", weights.astype(v.dtype), v)
+        owns = owns.astype(jnp.float32)
+        total = total * decay + einsum("sw,whg->shg", owns, weights.sum(-1))
+        return new_peak, total, acc * decay[..., None] + einsum("sw,whgd->shgd", owns, values)
+
+    _, total, acc = lax.fori_loop(0, -(-live // window), visit, _empty_softmax(grouped.shape))
+    return (acc / jnp.maximum(total, 1)[..., None]).reshape(q.shape).astype(q.dtype)
+
+
+def _empty_softmax(shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """An online softmax's peak, total and weighted sum. Once a key is seen the total is at least one."""
+    return jnp.full(shape[:-1], LOWEST, jnp.float32), jnp.zeros(shape[:-1], jnp.float32), jnp.zeros(shape, jnp.float32)
+
+
+def _blocks(x: Array, size: int, mode: str = "constant") -> Array:
+    x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1), mode)
+    return x.reshape(-1, size, *x.shape[1:])
+
+
+def _query_tiles(x: Array, kv_heads: int, size: int) -> Float[Array, "tiles h g q d"]:
+    return _blocks(x.reshape(len(x), kv_heads, -1, x.shape[-1]), size).transpose(0, 2, 3, 1, 4)
+
+
+def _from_query_tiles(tiles: Float[Array, "tiles h g q d"], like: Array) -> Array:
+    return tiles.transpose(0, 3, 1, 2, 4).reshape(-1, *like.shape[1:])[: len(like)].astype(like.dtype)
+
+
+def _scores(q: Array, k: Array, ranges: KeyRanges, index: Array) -> Float[Array, "h g q k"]:
+    key = index * len(k) + jnp.arange(len(k))
+    visible = (ranges.start[:, None] <= key) & (key < ranges.end[:, None])
+    return jnp.where(visible, einsum("hgqd,khd->hgqk", q, k) * q.shape[-1] ** -0.5, -jnp.inf)
+
+
+def _visited(ranges: KeyRanges, block: int) -> tuple[Array, Array]:
+    start, end = jnp.asarray(ranges.start[0]), jnp.asarray(ranges.end[-1])
+    return start // block, jnp.where(start < end, -(-end // block), 0)
+
+
+def _attend(
+    q: Array, key_block: KeyBlock, ranges: KeyRanges, kv_heads: int, tile: int, block: int
+) -> tuple[Array, Array]:
+    """The result, and each query's log-sum-exp in tiles."""
+
+    def attend_tile(inputs: tuple[Array, KeyRanges]) -> tuple[Array, Array]:
+        queries, ranges = inputs
+
+        def visit(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            peak, total, acc = state
+            k, v = key_block(index)
+            scores = _scores(queries, k, ranges, index)
+            new_peak = jnp.maximum(peak, scores.max(-1))
+            weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
+            acc = acc * decay[..., None] + einsum("hgqk,khd->hgqd", weights.astype(v.dtype), v)
+            return new_peak, total * decay + weights.sum(-1), acc
+
+        peak, total, acc = lax.fori_loop(*_visited(ranges, block), visit, _empty_softmax(queries.shape))
+        total = jnp.maximum(total, 1)
+        return (acc / total[..., None]).astype(q.dtype), peak + jnp.log(total)
+
+    tiled_ranges = jax.tree.map(lambda x: _blocks(x, tile, "edge"), ranges)
+    out, log_total = lax.map(attend_tile, (_query_tiles(q, kv_heads, tile), tiled_ranges))
+    return _from_query_tiles(out, q), log_total
+
+
+def _range_forward(q: Array, k: Array, v: Array, ranges: KeyRanges, block: int) -> tuple[Array, tuple]:
+    block = min(block, len(q))
+    keys, values = _blocks(k, block), _blocks(v, block)
+    out, log_total = _attend(q, lambda index: (keys[index], values[index]), ranges, k.shape[1], block, block)
+    return out, (q, k, v, ranges, out, log_total)
+
+
+def _range_backward(block: int, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
+    """Recomputes each block's weights from the log-sum-exp. A loop of unknown length has no automatic gradient."""
+    q, k, v, ranges, out, log_total = saved
+    block = min(block, len(q))
+    keys, values = _blocks(k, block), _blocks(v, block)
+
+    def backward_tile(d_kv: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
+        queries, out, d_out, log_total, ranges = inputs
+        mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+
+        def visit(index: Array, grads: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            dq, dk, dv = grads
+            weights = jnp.exp(_scores(queries, keys[index], ranges, index) - log_total[..., None])
+            d_scores = weights * (einsum("hgqd,khd->hgqk", d_out, values[index]) - mean) * q.shape[-1] ** -0.5
+            d_scores = d_scores.astype(q.dtype)
+            return (
+                dq + einsum("hgqk,khd->hgqd", d_scores, keys[index]),
+                dk.at[index].add(einsum("hgqk,hgqd->khd", d_scores, queries)),
+                dv.at[index].add(einsum("hgqk,hgqd->khd", weights.astype(q.dtype), d_out)),
+            )
+
+        dq, dk, dv = lax.fori_loop(*_visited(ranges, block), visit, (jnp.zeros(queries.shape, jnp.float32), *d_kv))
+        return (dk, dv), dq
+
+    tiles = [_query_tiles(x, k.shape[1], block) for x in (q, out, d_out)]
+    tiled_ranges = jax.tree.map(lambda x: _blocks(x, block, "edge"), ranges)
+    zeros = jnp.zeros(keys.shape, jnp.float32)
+    d_kv, dq = lax.scan(backward_tile, (zeros, zeros), (*tiles, log_total, tiled_ranges))
+    dk, dv = (lax.collapse(x, 0, 2)[: len(k)].astype(k.dtype) for x in d_kv)
+    return _from_query_tiles(dq, q), dk, dv, None
+
+
+def _grouped_backward(saved: tuple[Array, Array, Tiles], d_out: Array) -> tuple[Array, Array, None]:
+    x, weights, tiles = saved
+    x_tiles, d_tiles = (rows.reshape(len(tiles.groups), -1, rows.shape[-1]) for rows in (x, d_out))
+
+    def accumulate(tile: Array, d_weights: Array) -> Array:
+        return d_weights.at[tiles.groups[tile]].add(einsum("ri,ro->io", x_tiles[tile], d_tiles[tile]))
+
+    d_weights = lax.fori_loop(0, tiles.live, accumulate, jnp.zeros(weights.shape, jnp.float32))
+    return grouped_matmul(d_out, weights.mT, tiles), d_weights.astype(weights.dtype), None
+
+
+range_attention.defvjp(_range_forward, _range_backward)
+grouped_matmul.defvjp(lambda *args: (grouped_matmul(*args), args), _grouped_backward)

@@ -1,0 +1,105 @@
+"""The device mesh, and the one table from logical axes to mesh axes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.errors import SetupError
+
+MESH_AXES = ("data", "expert", "tensor")
+
+RULES: dict[str, tuple[str, ...]] = {
+    "embed": ("data",),  # FSDP. An engine's mesh has data=1.
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+    "experts": ("expert", "tensor"),  # Whole experts, so that no product is narrower than the matrix unit.
+    "sequences": ("data", "expert"),  # And what belongs to them: tokens, pages, patches.
+}
+
+
+def mesh_axes(mesh: Mapping[str, int], logical: str | None, size: int) -> tuple[str, ...]:
+    """The mesh axes that split a dimension: as many of its rule's as divide it. Along the others it is replicated."""
+    axes = RULES[logical] if logical else ()
+    while size % math.prod(mesh[axis] for axis in axes):
+        axes = axes[:-1]
+    return axes
+
+
+def partition(mesh: Mapping[str, int], logical: Sequence[str | None], shape: Sequence[int]) -> PartitionSpec:
+    return PartitionSpec(*(mesh_axes(mesh, name, size) or None for name, size in zip(logical, shape, strict=True)))
+
+
+def on_mesh(mesh: Mesh, logical: Sequence[str | None], shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        tuple(shape), dtype, sharding=NamedSharding(mesh, partition(mesh.shape, logical, shape))
+    )
+
+
+def per_device(function: Callable, mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable:
+    """Runs `function` on each device's own piece. One device needs no `shard_map`, and Pallas interprets best without."""
+    if mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def parse_mesh(text: str) -> dict[str, int]:
+    """Reads `tensor=4,expert=2`."""
+    shape = dict.fromkeys(MESH_AXES, 1)
+    for part in text.split(","):
+        name, _, size = (word.strip().lower() for word in part.partition("="))
+        if name not in shape or not size.isdecimal() or int(size) < 1:
+            raise SetupError(f"Cannot read the mesh {text!r}. Write it as tensor=4,expert=2; the axes are {MESH_AXES}.")
+        shape[name] = int(size)
+    return shape
+
+
+def format_mesh(shape: Mapping[str, int]) -> str:
+    return ",".join(f"{axis}={shape[axis]}" for axis in reversed(MESH_AXES) if shape[axis] > 1) or "tensor=1"
+
+
+def mesh_shapes(config: Config, devices: int) -> list[dict[str, int]]:
+    """Every way to run one replica on exactly this many devices, the best first.
+
+    The best has the widest `tensor` that gives each device KV heads of its own. Past that the cache would be replicated.
+    """
+    shapes = [{"data": 1, "expert": devices // n, "tensor": n} for n in range(1, devices + 1) if devices % n == 0]
+    possible = [shape for shape in shapes if _obstacle(config, shape) is None]
+    return sorted(possible, key=lambda shape: (shape["tensor"] > config.text.num_kv_heads, -shape["tensor"]))
+
+
+def check_mesh(config: Config, shape: Mapping[str, int], devices: int) -> None:
+    needed = math.prod(shape.values())
+    obstacle = f"it needs {needed} devices and there are {devices}" if needed > devices else _obstacle(config, shape)
+    if obstacle:
+        count = next(count for count in range(min(needed, devices), 0, -1) if mesh_shapes(config, count))
+        working = "; ".join(map(format_mesh, mesh_shapes(config, count)))
+        raise SetupError(f"The mesh {format_mesh(shape)} is impossible: {obstacle}. These would work: {working}.")
+
+
+def make_mesh(shape: Mapping[str, int], devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """Takes the first of the devices. On a whole TPU slice, `tensor` follows the fastest links."""
+    sizes = tuple(shape.get(axis, 1) for axis in MESH_AXES)
+    chosen = list(devices or jax.devices())[: math.prod(sizes)]
+    if chosen[0].platform == "tpu" and len(chosen) == chosen[0].client.device_count():
+        grid = mesh_utils.create_device_mesh(sizes, chosen, allow_split_physical_axes=True)
+    else:
+        grid = np.reshape(chosen, sizes)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def _obstacle(config: Config, shape: Mapping[str, int]) -> str | None:
+    text, tensor, expert = config.text, shape["tensor"], shape["expert"]
+    if text.num_heads % tensor:
+        return f"tensor={tensor} does not divide the {text.num_heads} attention heads"
+    if text.num_kv_heads % tensor and tensor % text.num_kv_heads:
+        return f"tensor={tensor} is neither a divisor nor a multiple of the {text.num_kv_heads} KV heads"
+    if text.experts and text.experts.count % expert:
+        return f"expert={expert} does not divide the {text.experts.count} experts"
+    return None

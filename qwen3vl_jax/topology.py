@@ -1,0 +1,31 @@
+"""Devices to compile for without having them: the real TPU and GPU compilers run on any x86 Linux machine."""
+
+import os
+
+import jax
+from jax.experimental import topologies
+
+_H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  core_count: 132 fpus_per_core: 128 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+  device_memory_size: 84978434048 cuda_compute_capability { major: 9 }
+}
+platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+
+
+def tpu_devices(name: str) -> list[jax.Device]:
+    """`name` is a chip and a grid, such as `v6e:2x2`. Needs the `tpu` extra."""
+    # Otherwise libtpu asks the cloud's metadata server about this machine, and takes a lock that admits one process.
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+    return topologies.get_topology_desc(name, "tpu").devices
+
+
+def h100_devices(count: int = 1) -> list[jax.Device]:
+    """Needs a `cuda` extra, and JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 where there is no driver."""
+    return topologies.get_topology_desc("h100", "cuda", topology=f"1x1x{count}", target_config=_H100).devices
