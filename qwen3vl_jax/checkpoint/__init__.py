@@ -1,0 +1,1 @@
+"""Finding a checkpoint, reading its tensors and putting them on devices."""

@@ -1,0 +1,40 @@
+"""The mapping between the parameter tree and Hugging Face's tensors. Only names and a few reshapes differ."""
+
+import re
+from dataclasses import dataclass
+
+from flax import traverse_util
+
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.model import declared_params
+
+ParamPath = tuple[str, ...]
+
+_RENAMED = {
+    "patch_embed": "patch_embed.proj",
+    "gate_up_experts": "experts.gate_up_proj",
+    "down_experts": "experts.down_proj",
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    path: ParamPath
+    """Its keys in the parameter tree."""
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]
+
+    @property
+    def hf_name(self) -> str:
+        name = ".".join(_RENAMED.get(key) or re.sub(r"_(\d+)$", r".\1", key) for key in self.path)
+        return name if self.path[0] == "lm_head" else f"model.{name}"
+
+    @property
+    def hf_shape(self) -> tuple[int, ...]:
+        """The vision tower's q, k and v share an axis in the files. Here each has its own, so that heads can be sharded."""
+        return (self.shape[0] * self.shape[1], *self.shape[2:]) if "qkv" in self.path else self.shape
+
+
+def parameters(config: Config) -> list[Parameter]:
+    declared = traverse_util.flatten_dict(declared_params(config))
+    return [Parameter(path, box.value.shape, box.names) for path, box in declared.items()]

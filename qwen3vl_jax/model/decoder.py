@@ -1,0 +1,127 @@
+"""The Qwen3 decoder over flat tokens. It is handed its attention, and passes a cache along without looking inside."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+from jaxtyping import Bool, Float, Int32
+
+from qwen3vl_jax.config import TextConfig
+from qwen3vl_jax.kernels.experts import Routing
+from qwen3vl_jax.model.layers import Linear, RMSNorm, Table, parameter, project, run_layers
+from qwen3vl_jax.model.rotary import Rotation, text_rotation
+
+Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
+"""Takes q, k, v, the cache and the layer's index. Returns the result and the cache."""
+Mix = Callable[[Array, Routing, Any, Any], Array]
+"""Takes the tokens, their routing and the experts' two tensors."""
+
+
+class Tokens(NamedTuple):
+    ids: Int32[Array, " tokens"]
+    positions: Int32[Array, "tokens 3"]
+    is_real: Bool[Array, " tokens"]
+    """False for padding."""
+    is_vision: Bool[Array, " tokens"] | None = None
+    features: Float[Array, "tokens levels hidden"] | None = None
+    """From the vision tower, and zero for text. None if there is only text."""
+
+
+class Decoder(nn.Module):
+    config: TextConfig
+    dtype: Any = jnp.float32
+    remat: bool = False
+
+    def setup(self) -> None:
+        self.embed_tokens = Table(("vocab", self.config.vocab_size), self.config.hidden_size)
+        self.norm = RMSNorm(self.config.rms_norm_eps)
+
+    def __call__(
+        self, tokens: Tokens, attend: Attend, mix: Mix, cache: Any = None
+    ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        config = self.config
+        x = jnp.take(self.embed_tokens(), tokens.ids, axis=0, mode="clip").astype(self.dtype)
+        if tokens.is_vision is not None and tokens.features is not None:
+            x = jnp.where(tokens.is_vision[:, None], tokens.features[:, 0], x)
+        context = (tokens, text_rotation(config, tokens.positions), attend, mix)
+        x, cache = run_layers(
+            self, "layers", Layer(config, parent=None), config.num_layers, (x, cache), *context, remat=self.remat
+        )
+        return self.norm(x), cache
+
+
+class Layer(nn.Module):
+    config: TextConfig
+
+    @nn.compact
+    def __call__(
+        self, carry: tuple[Array, Any], index: Array, tokens: Tokens, rotate: Rotation, attend: Attend, mix: Mix
+    ) -> tuple[Array, Any]:
+        config, (x, cache) = self.config, carry
+        normed = RMSNorm(config.rms_norm_eps, name="input_layernorm")(x)
+        attended, cache = Attention(config, name="self_attn")(normed, rotate, lambda *qkv: attend(*qkv, cache, index))  # type: ignore[call-arg]
+        x += attended
+        normed = RMSNorm(config.rms_norm_eps, name="post_attention_layernorm")(x)
+        x += (
+            SparseMLP(config, name="mlp")(normed, tokens.is_real, mix)
+            if config.experts
+            else MLP(config, name="mlp")(normed)
+        )
+        if tokens.features is not None:
+            deepstack = jax.lax.dynamic_index_in_dim(tokens.features, index + 1, axis=1, keepdims=False)
+            x = jnp.where(index + 1 < tokens.features.shape[1], x + deepstack, x)
+        return x, cache
+
+
+class Attention(nn.Module):
+    config: TextConfig
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "tokens hidden"], rotate: Rotation, attend: Callable) -> tuple[Array, Any]:
+        config, head_dim = self.config, self.config.head_dim
+        if self.has_variable("params", "qkv_proj"):
+            q, k, v = jnp.split(
+                project(x, self.get_variable("params", "qkv_proj")), [-2 * head_dim, -head_dim], axis=-1
+            )
+        else:
+            q = Linear(("heads", config.num_heads * head_dim), name="q_proj")(x)
+            k = Linear(("heads", config.num_kv_heads * head_dim), name="k_proj")(x)
+            v = Linear(("heads", config.num_kv_heads * head_dim), name="v_proj")(x)
+        q, k, v = (part.reshape(len(x), -1, head_dim) for part in (q, k, v))
+        q, k = RMSNorm(config.rms_norm_eps, name="q_norm")(q), RMSNorm(config.rms_norm_eps, name="k_norm")(k)
+        out, cache = attend(rotate(q), rotate(k), v)
+        return Linear(("embed", config.hidden_size), "heads", name="o_proj")(out.reshape(len(x), -1)), cache
+
+
+class MLP(nn.Module):
+    config: TextConfig
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+        if self.has_variable("params", "gate_up_proj"):
+            gate, up = jnp.unstack(project(x, self.get_variable("params", "gate_up_proj")), axis=1)
+        else:
+            gate, up = (
+                Linear(("mlp", self.config.intermediate_size), name=name)(x) for name in ("gate_proj", "up_proj")
+            )
+        gated = (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype)
+        return Linear(("embed", self.config.hidden_size), "mlp", name="down_proj")(gated)
+
+
+class SparseMLP(nn.Module):
+    config: TextConfig
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "tokens hidden"], is_real: Bool[Array, " tokens"], mix: Mix) -> Array:
+        experts = self.config.experts
+        assert experts is not None
+        router = Table((None, experts.count), x.shape[-1], name="gate")()
+        logits, chosen = jax.lax.top_k(project(x, router, jnp.float32), experts.per_token)
+        # The reference takes a softmax over all experts and renormalises the chosen ones, which comes to the same.
+        routing = Routing(jnp.where(is_real[:, None], chosen, -1), jax.nn.softmax(logits))
+        count, hidden, width = ("experts", experts.count), ("embed", x.shape[-1]), experts.intermediate_size
+        gate_up = parameter(self, "gate_up_experts", count, hidden, (None, 2 * width))
+        return mix(x, routing, gate_up, parameter(self, "down_experts", count, (None, width), hidden))

@@ -1,0 +1,80 @@
+"""What the modules take. Whatever depends on a picture's size is worked out here, on the host, and enters as data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Int32, UInt8
+
+from qwen3vl_jax.config import VisionConfig
+from qwen3vl_jax.kernels.ragged import KeyRanges, offsets, padded
+
+
+@struct.dataclass
+class Patches:
+    """The patches of any number of blocks (pictures, or pairs of frames), end to end."""
+
+    frames: tuple[UInt8[Array | np.ndarray, "patches pixels"], ...]
+    """One array for each frame of a temporal patch, or just one if all blocks are pictures."""
+    coordinates: Int32[Array | np.ndarray, "patches 2"]
+    """Each patch's row and column."""
+    extents: Int32[Array | np.ndarray, "patches 2"]
+    """The last row and column of its block."""
+    ranges: KeyRanges
+
+    @staticmethod
+    def pack(
+        config: VisionConfig,
+        blocks: Sequence[tuple[UInt8[np.ndarray, "frames patches pixels"], Sequence[int]]],
+        size: int,
+        frames: int | None = None,
+    ) -> "Patches":
+        """Each block comes with its grid's height and width. The result is padded to `size` patches."""
+        frames = frames or max((len(pixels) for pixels, _ in blocks), default=1)
+        all_pixels = np.zeros((frames, size, 3 * config.patch_size**2), np.uint8)
+        coordinates, extents = np.zeros((2, size, 2), np.int32)
+        counts, merge = [pixels.shape[1] for pixels, _ in blocks], config.merge_size
+        for (pixels, (height, width)), start, count in zip(blocks, offsets(counts), counts, strict=False):
+            own = slice(start, start + count)
+            windows = np.indices((height, width)).reshape(2, height // merge, merge, width // merge, merge)
+            all_pixels[:, own] = pixels
+            coordinates[own] = windows.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+            extents[own] = height - 1, width - 1
+        return Patches(tuple(all_pixels), coordinates, extents, KeyRanges.segments(counts, size))
+
+
+@struct.dataclass
+class Inputs:
+    """Whole sequences, end to end, for a pass without a cache."""
+
+    token_ids: Int32[Array | np.ndarray, " tokens"]
+    positions: Int32[Array | np.ndarray, "tokens 3"]
+    ranges: KeyRanges
+    patches: Patches
+    feature_rows: Int32[Array | np.ndarray, " tokens"]
+    """Which of the vision tower's outputs each token stands for; -1 for text."""
+
+    @staticmethod
+    def pack(
+        config: VisionConfig, prompts: Sequence[Any], tokens: int | None = None, patches: int | None = None
+    ) -> "Inputs":
+        """Takes the processor's `Prompt`s. Give `tokens` and `patches` to pad to fixed shapes."""
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        tokens = tokens or sum(lengths)
+        blocks, is_vision = [], np.zeros(tokens, bool)
+        for prompt, offset in zip(prompts, offsets(lengths), strict=False):
+            for item in prompt.media:
+                for pixels, (start, end) in zip(item.patches, item.spans, strict=True):
+                    blocks.append((pixels, item.grid_thw[1:]))
+                    is_vision[offset + start : offset + end] = True
+        patches = patches or max(int(is_vision.sum()), 1) * config.merge_size**2
+        positions = np.concatenate([prompt.positions for prompt in prompts], axis=1)
+        return Inputs(
+            token_ids=padded(np.concatenate([prompt.token_ids for prompt in prompts]), tokens),
+            positions=np.stack([padded(axis, tokens) for axis in positions], axis=1),
+            ranges=KeyRanges.segments(lengths, tokens, causal=True),
+            patches=Patches.pack(config, blocks, patches, config.temporal_patch_size),
+            feature_rows=np.where(is_vision, np.cumsum(is_vision) - 1, -1).astype(np.int32),
+        )

@@ -1,0 +1,110 @@
+"""The parts that the vision tower and the decoder share: parameters, products, norms, and the walk through layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array, lax
+from jaxtyping import Float
+
+from qwen3vl_jax.kernels.experts import Stack
+from qwen3vl_jax.kernels.xla import einsum
+
+Params = dict[str, Any]
+
+_NORMAL = nn.initializers.normal(0.02)
+
+
+def parameter(module: nn.Module, name: str, *dims: tuple[str | None, int], init: Callable = _NORMAL) -> Any:
+    """Declares a parameter by the logical axis and size of each dimension. Shardings and checkpoints follow from this."""
+    if module.is_initializing():
+        axes, shape = zip(*dims, strict=True)
+        return module.param(name, nn.with_logical_partitioning(init, axes), shape, jnp.float32, unbox=False).value
+    # `param` would hold the value to the declared shape, which a stacked or fused one does not have.
+    return nn.meta.unbox(module.variables["params"][name])
+
+
+def project(x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"], dtype: Any = None) -> Array:
+    spec = "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"
+    return einsum(spec, x, weight.astype(x.dtype), dtype or x.dtype)
+
+
+class Linear(nn.Module):
+    outputs: tuple[str | None, int]
+    input_axis: str | None = "embed"
+    bias: bool = False
+    parts: int | None = None
+    """Several products in one tensor, each sharded like the others."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens *parts outputs"]:
+        outputs = ((None, self.parts), self.outputs) if self.parts else (self.outputs,)
+        out = project(x, parameter(self, "weight", *outputs, (self.input_axis, x.shape[-1])))
+        return out + parameter(self, "bias", *outputs, init=nn.initializers.zeros).astype(x.dtype) if self.bias else out
+
+
+class Table(nn.Module):
+    rows: tuple[str | None, int]
+    width: int
+
+    @nn.compact
+    def __call__(self) -> Float[Array, "rows width"]:
+        return parameter(self, "weight", self.rows, ("embed", self.width))
+
+
+class RMSNorm(nn.Module):
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        weight = parameter(self, "weight", (None, x.shape[-1]), init=nn.initializers.ones)
+        wide = x.astype(jnp.float32)
+        return (wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + self.eps) * weight).astype(x.dtype)
+
+
+class LayerNorm(nn.Module):
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        weight = parameter(self, "weight", (None, x.shape[-1]), init=nn.initializers.ones)
+        bias = parameter(self, "bias", (None, x.shape[-1]), init=nn.initializers.zeros)
+        return (jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6, algorithm="stable") * weight + bias).astype(
+            x.dtype
+        )
+
+
+def run_layers(
+    parent: nn.Module, name: str, layer: nn.Module, count: int, carry: tuple, *context: Any, remat: bool = False
+) -> tuple:
+    """Applies `layer(carry, index, *context)` with each layer's parameters in turn.
+
+    The parameters choose the driver: a scan if they are stacked under `name`, a loop if each layer has its own under
+    `name_0`, `name_1` and so on. The loop also sows each layer's hidden state, the first of `carry`.
+    """
+    if parent.is_initializing():
+        init = jax.jit(lambda key: layer.init(key, carry, jnp.int32(0), *context)["params"])
+        for index in range(count):
+            parent.put_variable("params", f"{name}_{index}", init(parent.make_rng("params")))
+        return carry
+
+    def apply(carry: tuple, params: Params, index: Array) -> Any:
+        return layer.apply({"params": params}, carry, index, *context)
+
+    # Under `jit` the layer is traced once, however often it is called.
+    apply = jax.jit(jax.checkpoint(apply) if remat else apply)
+    if not parent.has_variable("params", name):
+        for index in range(count):
+            carry = apply(carry, parent.get_variable("params", f"{name}_{index}"), jnp.int32(index))
+            parent.sow("intermediates", f"{name}_{index}_output", carry[0])
+        return carry
+
+    leaves, structure = jax.tree.flatten(parent.get_variable("params", name), lambda leaf: isinstance(leaf, Stack))
+
+    def step(carry: tuple, inputs: tuple[list[Any], Array]) -> tuple[tuple, None]:
+        slices, index = inputs
+        own = [Stack(leaf.values, index) if part is None else part for leaf, part in zip(leaves, slices, strict=True)]
+        return apply(carry, structure.unflatten(own), index), None
+
+    sliced = [None if isinstance(leaf, Stack) else leaf for leaf in leaves]
+    return lax.scan(step, carry, (sliced, jnp.arange(count)))[0]

@@ -1,0 +1,63 @@
+"""Rotary embeddings: two axes in the vision tower, three interleaved ones (M-RoPE) in the decoder."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int32
+
+from qwen3vl_jax.config import TextConfig, VisionConfig, YarnConfig
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "tokens 1 half"]
+    sin: Float[Array, "tokens 1 half"]
+
+    @staticmethod
+    def by(angles: Float[Array, "tokens half"], scale: float = 1.0) -> "Rotation":
+        return Rotation(jnp.cos(angles)[:, None] * scale, jnp.sin(angles)[:, None] * scale)
+
+    def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
+        """Channel i is paired with channel i + half."""
+        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
+
+
+def vision_rotation(config: VisionConfig, coordinates: Int32[Array, "patches 2"]) -> Rotation:
+    """Half the frequencies turn with the row and half with the column."""
+    angles = coordinates[..., None] * _frequencies(config.rope_theta, config.head_dim // 2)
+    return Rotation.by(angles.reshape(len(coordinates), -1))
+
+
+def text_rotation(config: TextConfig, positions: Int32[Array, "tokens 3"]) -> Rotation:
+    """Frequencies go to time, height and width in turn. Once height or width has its section's count, time takes over."""
+    frequencies, scale = _frequencies(config.rope_theta, config.head_dim), 1.0
+    if config.yarn:
+        frequencies, scale = _stretch(frequencies, config.yarn, config.rope_theta)
+    index = np.arange(len(frequencies))
+    axis = np.where(index // 3 < np.take(config.mrope_section, index % 3), index % 3, 0)
+    position = jnp.where(axis == 0, positions[:, :1], jnp.where(axis == 1, positions[:, 1:2], positions[:, 2:]))
+    return Rotation.by(position * frequencies, scale)
+
+
+def _frequencies(theta: float, width: int) -> np.ndarray:
+    # Rounded to float32 where the reference rounds: far into a context, the last bit of a frequency is a visible angle.
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def _stretch(frequencies: np.ndarray, yarn: YarnConfig, theta: float) -> tuple[np.ndarray, float]:
+    """YaRN: slow frequencies are divided by the factor, fast ones are kept, and a ramp joins them."""
+    count = len(frequencies)
+    low, high = (
+        count * math.log(yarn.original_max_positions / (2 * math.pi * turns), theta)
+        for turns in (yarn.beta_fast, yarn.beta_slow)
+    )
+    if yarn.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * count - 1)
+    ramp = np.clip((np.arange(count) - low) / (high - low or 1e-3), 0, 1)
+    scale = yarn.attention_factor or 1 + 0.1 * math.log(max(yarn.factor, 1))
+    return (frequencies * (1 - ramp + ramp / yarn.factor)).astype(np.float32), scale
