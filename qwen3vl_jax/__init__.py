@@ -1,0 +1,26 @@
+"""Qwen3-VL on TPUs and GPUs. The names here and in `processing` and `model` are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qwen3vl_jax.errors import Qwen3VLError
+
+if TYPE_CHECKING:
+    from qwen3vl_jax.api import Model, load
+    from qwen3vl_jax.engine.engine import Engine
+    from qwen3vl_jax.engine.request import Delta, Generation, Sampling
+    from qwen3vl_jax.engine.steps import Steps
+
+__all__ = ["Delta", "Engine", "Generation", "Model", "Qwen3VLError", "Sampling", "Steps", "load"]
+
+DEFAULT_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
+
+_HOMES = {"Model": "api", "load": "api", "Engine": "engine.engine", "Steps": "engine.steps"}
+_HOMES |= dict.fromkeys(("Delta", "Generation", "Sampling"), "engine.request")
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the processor and `qwen3vl --help` do not load jax."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from qwen3vl_jax.cli.main import main
+
+main()

@@ -1,0 +1,139 @@
+"""The Python API: `load` a model, then `generate`, `stream` or `generate_batch`."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from etils.epath import Path
+from jax.sharding import Mesh
+
+from qwen3vl_jax import DEFAULT_MODEL
+from qwen3vl_jax.checkpoint.folder import open_weights
+from qwen3vl_jax.checkpoint.hub import locate
+from qwen3vl_jax.checkpoint.load import load_parameter
+from qwen3vl_jax.checkpoint.names import Parameter, parameters
+from qwen3vl_jax.config import read_json
+from qwen3vl_jax.engine.engine import Engine
+from qwen3vl_jax.engine.feed import feed
+from qwen3vl_jax.engine.request import Delta, Generation, Sampling
+from qwen3vl_jax.engine.runner import Runner
+from qwen3vl_jax.engine.setup import choose_mesh, make_steps, use_compilation_cache
+from qwen3vl_jax.engine.sizes import Limits
+from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.processing import Processor, Prompt
+
+Question = str | Sequence[Mapping[str, Any]] | Prompt
+"""One user's text, a list of chat messages, or what `Model.processor` made of them."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint on its devices. Keywords that the methods do not name are fields of `Sampling`."""
+
+    processor: Processor
+    engine: Engine
+
+    def generate(
+        self, question: Question, *, images: Sequence = (), videos: Sequence = (), **sampling: Any
+    ) -> Generation:
+        """The whole reply. `images` and `videos` come before the text."""
+        *_, last = self.stream(question, images=images, videos=videos, **sampling)
+        return last.generation
+
+    def stream(
+        self, question: Question, *, images: Sequence = (), videos: Sequence = (), **sampling: Any
+    ) -> Iterator[Delta]:
+        """One `Delta` for each token. Closing the iterator cancels the reply."""
+        if sampling.get("n", 1) != 1:
+            raise InputError("Use generate_batch for more than one sample.")
+        self._require_idle()
+        (generation,) = self.engine.add(self._prompt(question, images, videos), Sampling(**sampling))
+        try:
+            while not generation.finish_reason:
+                yield from self.engine.step()
+        finally:
+            self.engine.cancel(generation)
+
+    def generate_batch(self, questions: Iterable[Question], **sampling: Any) -> list[Generation]:
+        """Answers all at once, and returns the replies in order: `n` for the first question, `n` for the second..."""
+        self._require_idle()
+        settings, replies = Sampling(**sampling), {}
+        for (index, _), result in feed(
+            self.engine, enumerate(questions), lambda item: (self._prompt(item[1]), settings)
+        ):
+            if isinstance(result, InputError):
+                raise InputError(f"Question {index}: {result}") from result
+            replies[index] = result
+        return [generation for index in sorted(replies) for generation in replies[index]]
+
+    def _prompt(self, question: Question, images: Sequence = (), videos: Sequence = ()) -> Prompt:
+        if isinstance(question, str):
+            question = user_turn(question, images, videos)
+        elif len(images) or len(videos):
+            raise InputError("With messages, put the images and videos in the messages.")
+        if isinstance(question, Prompt):
+            return question
+        return self.processor(question, max_tokens=self.engine.sizes.max_model_len - 1)
+
+    def _require_idle(self) -> None:
+        if self.engine.busy:
+            raise InputError("Another reply is still being streamed. Finish or close it, or use generate_batch.")
+
+
+def user_turn(text: str, images: Sequence = (), videos: Sequence = ()) -> list[dict[str, Any]]:
+    parts = []
+    for kind, sources in (("image", images), ("video", videos)):
+        parts += [{"type": kind, kind: each} for each in (sources if isinstance(sources, list | tuple) else [sources])]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    revision: str | None = None,
+    dtype: Any = "auto",
+    mesh: Mesh | Mapping[str, int] | str | None = None,
+    kernels: str = "auto",
+    scan_layers: bool | None = None,
+    processor: Processor | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    **limits: Any,
+) -> Model:
+    """Loads a hub id or a folder, local or `gs://`. The other keywords are fields of `Limits`.
+
+    `scan_layers` overrides the platform's way through the layers. `processor` takes the place of the folder's.
+    `progress` is called with the count of parameters loaded, and their total.
+    """
+    checked_limits = Limits(**limits)
+    use_compilation_cache()
+    folder = locate(os.fspath(model), revision)
+    weights = open_weights(folder)
+    processor = processor or Processor.from_folder(folder)
+    defaults, stop_token_ids = _generation_defaults(folder)
+    config = weights.config
+    steps = make_steps(config, processor, choose_mesh(config, mesh), dtype, kernels, checked_limits, scan_layers)
+    done, total = 0, sum(math.prod(each.shape) for each in parameters(config))
+
+    def load_one(parameter: Parameter) -> jax.Array:
+        nonlocal done
+        value = load_parameter(weights, steps.mesh, steps.packing.dtype, parameter)
+        done += value.size
+        if progress:
+            progress(done, total)
+        return value
+
+    runner = Runner(steps, steps.packing.pack(load_one))
+    return Model(processor, Engine(runner, processor.tokenizer, defaults, stop_token_ids))
+
+
+def _generation_defaults(folder: Path) -> tuple[Sampling, list[int]]:
+    path = folder / "generation_config.json"
+    raw = read_json(path) if path.exists() else read_json(folder / "config.json")["text_config"]
+    stops = raw.get("eos_token_id")
+    try:
+        return Sampling.from_generation_config(raw), [stops] if isinstance(stops, int) else stops or []
+    except InputError as error:
+        raise CheckpointError(f"{path}: {error}") from None

@@ -1,0 +1,100 @@
+"""`qwen3vl generate`: one question, answered as a stream or as JSON."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from qwen3vl_jax.cli.options import ModelFlags, SamplingFlags, stderr
+from qwen3vl_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def generate(
+    flags: ModelFlags,
+    sampling: SamplingFlags,
+    prompt: Annotated[str | None, Option(help="The question.")] = None,
+    image: Annotated[list[str] | None, Option(help="A picture's path or URL. May be repeated.")] = None,
+    video: Annotated[list[str] | None, Option(help="A clip's path or URL. May be repeated.")] = None,
+    messages: Annotated[Path | None, Option(help="A JSON list of chat messages, in place of those three.")] = None,
+    max_pixels: Annotated[int | None, Option(help="The most pixels of a picture or frame after resizing.")] = None,
+    min_pixels: Annotated[int | None, Option(help="The fewest pixels of a picture after resizing.")] = None,
+    fps: Annotated[float | None, Option(help="Frames to sample from each second of a clip.")] = None,
+    num_frames: Annotated[int | None, Option(help="Frames to sample from a clip, in place of --fps.")] = None,
+    draw: Annotated[Path | None, Option(help="Save the last picture here with the answer's boxes and points.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one object with tokens and timings.")] = False,
+) -> None:
+    """Answer a question about pictures and clips."""
+    if (prompt is None) == (messages is None) or (messages and (image or video)):
+        raise InputError("Give either --prompt, with any --image and --video, or --messages.")
+    from qwen3vl_jax.api import user_turn
+    from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, locate
+    from qwen3vl_jax.engine.request import Sampling
+    from qwen3vl_jax.processing import MediaOptions, Processor, read_messages
+
+    # Whatever the user may have got wrong is read before the weights are.
+    Sampling(**sampling.given)
+    options = MediaOptions(min_pixels=min_pixels, max_pixels=max_pixels, fps=fps, num_frames=num_frames)
+    chat = read_messages(messages) if messages else user_turn(prompt or "", image or [], video or [])
+    canvas = _canvas(chat, draw) if draw else None
+    start = time.perf_counter()
+    processor = Processor.from_folder(locate(flags.model, flags.revision, SETTINGS_FILES))
+    before_media = time.perf_counter()
+    question = processor(chat, options=options, max_tokens=flags.max_model_len and flags.max_model_len - 1)
+    media_s = time.perf_counter() - before_media
+    flags.start_jax()
+    model = flags.load(processor=processor)
+    steps, loaded = model.engine.steps, time.perf_counter()
+
+    times, thinking = [], False
+    for delta in model.stream(question, **sampling.given):
+        times.append(time.perf_counter() - loaded - steps.compile_seconds)
+        if not as_json:
+            # Reasoning goes to standard error, so that standard output holds the answer alone.
+            print(delta.reasoning, end="\n\n" if thinking and delta.text else "", file=sys.stderr, flush=True)
+            print(delta.text, end="", flush=True)
+            thinking = not delta.text and (thinking or bool(delta.reasoning))
+    reply = delta.generation
+    timings = {
+        "load_s": loaded - start - media_s,
+        "compile_s": steps.compile_seconds,
+        "first_token_s": media_s + times[0],
+        "decode_tokens_per_s": (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0,
+    }
+    names = ("text", "reasoning", "finish_reason", "prompt_token_ids", "token_ids", "logprobs")
+    result = {name: getattr(reply, name) for name in names} | {"kernels": steps.model.kernels.name, "timings": timings}
+    print(json.dumps(result) if as_json else "", flush=True)
+    if reply.finish_reason == "length" and not as_json:
+        stderr.print(f"The reply was cut off after {len(reply.token_ids)} tokens.")
+    if draw and canvas:
+        _save_drawing(canvas, reply.text, draw)
+
+
+def _canvas(chat: list[Any], path: Path) -> "Image":
+    from PIL.Image import registered_extensions
+
+    from qwen3vl_jax.processing import load_image
+    from qwen3vl_jax.processing.messages import normalise
+
+    pictures = [part for part in normalise(chat)[1] if part.kind == "image"]
+    if not pictures:
+        raise InputError("--draw needs a picture in the question.")
+    if path.suffix.lower() not in registered_extensions() or not path.parent.is_dir():
+        raise InputError(f"Cannot save a picture as {path}. Name a .png or .jpg file in a folder that exists.")
+    return load_image(pictures[-1].source)
+
+
+def _save_drawing(canvas: "Image", answer: str, path: Path) -> None:
+    from qwen3vl_jax.cli.draw import draw_answer
+
+    drawing, count = draw_answer(canvas, answer)
+    try:
+        drawing.save(path)
+    except (OSError, KeyError) as error:
+        raise InputError(f"Cannot save {path}: {error}.") from None
+    stderr.print(f"Drew {count} boxes and points in {path}.")

@@ -1,0 +1,25 @@
+"""Gathers the subcommands, and shows an error that a user can mend as one message."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from qwen3vl_jax.cli.generate import generate
+from qwen3vl_jax.cli.options import with_flags
+from qwen3vl_jax.errors import Qwen3VLError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.callback(help="Qwen3-VL on TPUs and GPUs.")(lambda: None)
+for command in (generate,):
+    app.command()(with_flags(command))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        app(arguments, prog_name="qwen3vl")
+    except Qwen3VLError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

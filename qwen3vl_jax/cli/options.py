@@ -1,0 +1,121 @@
+"""The flags that several commands share."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.console import Console
+from typer import Option
+
+from qwen3vl_jax import DEFAULT_MODEL
+from qwen3vl_jax.errors import SetupError
+
+if TYPE_CHECKING:
+    from qwen3vl_jax.api import Model
+
+stderr = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+ModelName = Annotated[str, Option("--model", help="A hub id, a safetensors folder or a converted folder.")]
+Revision = Annotated[str | None, Option("--revision", help="A branch, tag or commit on the hub.")]
+
+
+def _flag(panel: str, text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel)
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: ModelName = DEFAULT_MODEL
+    revision: Revision = None
+    dtype: Annotated[str, _flag("Devices", "auto, bfloat16 or float32.")] = "auto"
+    mesh: Annotated[str | None, _flag("Devices", "Such as tensor=4,expert=2. By default one is chosen.")] = None
+    kernels: Annotated[str, _flag("Devices", "auto, xla, gpu or tpu.")] = "auto"
+    prefill_chunk: Annotated[
+        int, _flag("Limits", "The most tokens in one step.", "--prefill-chunk", "--max-num-batched-tokens")
+    ] = 2048
+    max_model_len: Annotated[int | None, _flag("Limits", "Prompt and reply together. By default, what fits.")] = None
+    max_num_seqs: Annotated[int, _flag("Limits", "The most replies in progress at once.")] = 128
+    kv_cache_tokens: Annotated[int | None, _flag("Limits", "The cache's size. By default, the free memory.")] = None
+    coordinator: Annotated[str | None, _flag("Several hosts", "HOST:PORT of process 0.")] = None
+    num_processes: Annotated[int | None, _flag("Several hosts", "How many processes join.")] = None
+    process_id: Annotated[int | None, _flag("Several hosts", "This one's number, from 0.")] = None
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("prefill_chunk", "max_model_len", "max_num_seqs", "kv_cache_tokens")
+        }
+
+    def start_jax(self) -> None:
+        """Joins the other hosts, if any. Call it once, before anything touches a device."""
+        # JAX's default of three quarters would leave no room for the 32B on an 80 GB card.
+        if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        from qwen3vl_jax.engine.hosts import join_hosts, warn_of_unused_gpu
+
+        join_hosts(self.coordinator, self.num_processes, self.process_id)
+        warn_of_unused_gpu()
+
+    def load(self, **overrides: Any) -> "Model":
+        from qwen3vl_jax.api import load
+
+        settings = {"revision": self.revision, "dtype": self.dtype, "mesh": self.mesh, "kernels": self.kernels}
+        with progress_bar("Loading") as progress:
+            return load(self.model, progress=progress, **(settings | self.limits | overrides))
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_new_tokens: Annotated[int | None, _flag("Sampling", "By default, until the reply or the context ends.")] = None
+    temperature: Annotated[float | None, _flag("Sampling", "0 is greedy. Defaults are the checkpoint's.")] = None
+    top_p: Annotated[float | None, _flag("Sampling", "Keep the likeliest tokens up to this probability.")] = None
+    top_k: Annotated[int | None, _flag("Sampling", "Keep this many tokens; 0 keeps all.")] = None
+    presence_penalty: Annotated[float | None, _flag("Sampling", "Taken off tokens already in the reply.")] = None
+    repetition_penalty: Annotated[float | None, _flag("Sampling", "Scales tokens in the prompt or reply.")] = None
+    seed: Annotated[int | None, _flag("Sampling", "The same seed gives the same reply.")] = None
+    stop: Annotated[list[str] | None, _flag("Sampling", "End the reply at this text. May be repeated.")] = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """As keywords of `Sampling`."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter as flags, and hands the command the dataclass."""
+    signature = inspect.signature(command)
+    groups = {name: each.annotation for name, each in signature.parameters.items() if is_dataclass(each.annotation)}
+    flags = [each for name, each in signature.parameters.items() if name not in groups]
+    flags += [each for group in groups.values() for each in inspect.signature(group).parameters.values()]  # type: ignore[arg-type]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}  # type: ignore[operator]
+        command(**values, **built)
+
+    wrapper.__signature__ = signature.replace(parameters=[each.replace(kind=each.KEYWORD_ONLY) for each in flags])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in flags}
+    return wrapper
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of the amount done and the total."""
+    from rich.progress import Progress
+
+    with Progress(console=stderr, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the import of code that needs an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SetupError(f'This needs {error.name}. In the checkout, run: pip install ".[{extra}]"') from None

@@ -1,0 +1,36 @@
+"""Which rows of the vision-feature store on the device hold which block."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+
+import numpy as np
+from jaxtyping import Int32
+
+
+class FeatureRows:
+    """Blocks stay until their room is needed, the least recently used first. Those of the step being planned are safe."""
+
+    def __init__(self, size: int) -> None:
+        self._free = np.arange(size, dtype=np.int32)
+        self._blocks: OrderedDict[Hashable, np.ndarray] = OrderedDict()
+        self._in_step: set[Hashable] = set()
+        self._spare = self._size = size
+
+    def begin_step(self) -> None:
+        self._in_step.clear()
+        self._spare = self._size
+
+    def acquire(self, key: Hashable, count: int) -> tuple[Int32[np.ndarray, " count"], bool] | None:
+        """The block's rows, and whether they are new and must be encoded. None if this step leaves no room for it."""
+        if key not in self._in_step:
+            if count > self._spare:
+                return None
+            self._in_step.add(key)
+            self._spare -= count
+        if key in self._blocks:
+            self._blocks.move_to_end(key)
+            return self._blocks[key], False
+        while len(self._free) < count:
+            self._free = np.concatenate([self._free, self._blocks.popitem(last=False)[1]])
+        self._blocks[key], self._free = self._free[:count].copy(), self._free[count:]
+        return self._blocks[key], True

@@ -1,0 +1,77 @@
+"""Keeps an engine full from a stream of items, whose media is decoded in worker threads ahead of the devices."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice, takewhile
+from typing import TypeVar
+
+from qwen3vl_jax.engine.engine import Engine
+from qwen3vl_jax.engine.hosts import least
+from qwen3vl_jax.engine.request import Generation, Sampling
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import Prompt
+
+Item = TypeVar("Item")
+
+
+def feed(
+    engine: Engine, items: Iterable[Item], prepare: Callable[[Item], tuple[Prompt, Sampling]], look_ahead: int = 32
+) -> Iterator[tuple[Item, list[Generation] | InputError]]:
+    """Yields each item with its replies as they end, or with the `InputError` that it gave.
+
+    At most `look_ahead` items are being prepared, and as many again wait for the devices. The hosts of a replica pass
+    the same items. An item is let in once all of them have it ready, and fails on all if it fails on one.
+    """
+
+    def checked(item: Item) -> tuple[Prompt, Sampling] | InputError:
+        try:
+            prompt, sampling = prepare(item)
+            engine.check(prompt)
+        except InputError as error:
+            return error
+        return prompt, sampling
+
+    remaining = iter(items)
+    ahead: deque[tuple[Item, Future]] = deque()
+    owners: dict[Generation, tuple[Item, list[Generation]]] = {}
+    workers = ThreadPoolExecutor(min(look_ahead, os.cpu_count() or 1))
+    try:
+        while True:
+            ahead.extend((item, workers.submit(checked, item)) for item in islice(remaining, look_ahead - len(ahead)))
+            if not ahead and not owners:
+                return
+            if ahead and len(engine.scheduler.waiting) <= look_ahead // 2:
+                if not owners:
+                    wait([ahead[0][1]])
+                for is_good in _ready(engine, [future for _, future in ahead], look_ahead):
+                    item, future = ahead.popleft()
+                    if is_good:
+                        generations = engine.add(*future.result())
+                        owners |= dict.fromkeys(generations, (item, generations))
+                    else:
+                        own = future.result()
+                        yield (
+                            item,
+                            own if isinstance(own, InputError) else InputError("Another host could not read it."),
+                        )
+            for delta in engine.step():
+                if delta.generation.finish_reason:
+                    item, generations = owners.pop(delta.generation)
+                    if not any(generation in owners for generation in generations):
+                        yield item, generations
+    finally:
+        workers.shutdown(cancel_futures=True)
+        for generation in owners:
+            engine.cancel(generation)
+
+
+def _ready(engine: Engine, futures: list[Future], width: int) -> list[bool]:
+    """For each leading item that every host has prepared, whether all succeeded."""
+    unready, failed, good = range(3)
+    own = [
+        unready if not each.done() else failed if isinstance(each.result(), InputError) else good for each in futures
+    ]
+    agreed = least(engine.steps.mesh, own + [unready] * (width - len(own)))
+    return [state == good for state in takewhile(lambda state: state != unready, agreed)]

@@ -1,0 +1,65 @@
+"""How hosts join, and how those of one replica come to decide alike though their memory, timing and failures differ."""
+
+import logging
+import os
+import pathlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from qwen3vl_jax.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """With none of the three, this process runs alone. With `coordinator="auto"`, JAX asks the TPU pod or Slurm."""
+    if coordinator == "auto":
+        try:
+            jax.distributed.initialize(num_processes=num_processes, process_id=process_id)
+        except ValueError as error:
+            raise SetupError(f"No cluster was found ({error}). Give --coordinator HOST:PORT.") from None
+    elif (coordinator, num_processes, process_id) != (None, None, None):
+        host, _, port = (coordinator or "").rpartition(":")
+        if not (host and port.isdecimal() and process_id in range(num_processes or 0)):
+            raise SetupError(
+                "Several hosts need --coordinator HOST:PORT, --num-processes N and a --process-id below N."
+            )
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            # JAX would listen on every interface, even for a loopback address.
+            coordinator_bind_address=coordinator if host in ("127.0.0.1", "localhost", "[::1]") else None,
+        )
+
+
+def warn_of_unused_gpu() -> None:
+    if (
+        pathlib.Path("/dev/nvidiactl").exists()
+        and not os.environ.get("JAX_PLATFORMS")
+        and jax.default_backend() == "cpu"
+    ):
+        log.warning('This machine has a GPU, but jax runs on the CPU. In the checkout, run: pip install ".[cuda12]"')
+
+
+def least(mesh: Mesh, values: Sequence[int]) -> list[int]:
+    """Each value's minimum over the mesh's hosts, all of which must call this at the same point. Values fit int32."""
+    if not mesh.is_multi_process:
+        return list(values)
+    own = np.array([values], np.int32)
+    gathered = jax.make_array_from_callback(
+        (mesh.size, len(values)), NamedSharding(mesh, P(mesh.axis_names)), lambda _: own
+    )
+    return np.asarray(_minimum(mesh)(gathered)).tolist()
+
+
+@cache
+def _minimum(mesh: Mesh) -> Any:
+    return jax.jit(lambda values: values.min(0), out_shardings=NamedSharding(mesh, P()))

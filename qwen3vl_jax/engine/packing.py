@@ -1,0 +1,138 @@
+"""The engine's own layout of the parameters: projections of one input fused, and layers stacked for a scan.
+
+It is built a layer at a time, so the devices never hold a second copy of the model.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax.sharding import Mesh
+
+from qwen3vl_jax.checkpoint.load import Loader
+from qwen3vl_jax.checkpoint.names import ParamPath, parameters
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.kernels.experts import Stack
+from qwen3vl_jax.model.layers import Params
+from qwen3vl_jax.sharding import on_mesh
+
+Flat = dict[ParamPath, Any]
+
+_FUSED_AXES = {"qkv_proj": ("heads", None, "embed"), "gate_up_proj": (None, "mlp", "embed")}
+
+
+@dataclass(frozen=True)
+class Packing:
+    config: Config
+    mesh: Mesh
+    dtype: Any
+    stacked: bool
+
+    @property
+    def kv_heads(self) -> int:
+        """With more devices than KV heads, each device gets a copy of the head that its queries use."""
+        return max(self.config.text.num_kv_heads, self.mesh.shape["tensor"])
+
+    @cached_property
+    def shapes(self) -> Params:
+        """What `pack` returns, as `ShapeDtypeStruct`s with shardings."""
+        flat = {each.path: on_mesh(self.mesh, each.axes, each.shape, self.dtype) for each in self._outside_layers}
+        for prefix, count in self._towers.items():
+            if self.stacked:
+                flat |= _under(prefix, self._layer_shapes(prefix, count), stacked=True)
+            else:
+                layer = self._layer_shapes(prefix)
+                for index in range(count):
+                    flat |= _under(_numbered(prefix, index), layer)
+        return traverse_util.unflatten_dict(flat)
+
+    def pack(self, load: Loader) -> Params:
+        flat = {each.path: load(each) for each in self._outside_layers}
+        for prefix, count in self._towers.items():
+            shapes = self._layer_shapes(prefix, count if self.stacked else None)
+            layers = ({each.path[2:]: load(each) for each in self._layer(prefix, index)} for index in range(count))
+            if self.stacked:
+                stack = zeros(shapes)
+                insert = jax.jit(self._insert, out_shardings=shardings(shapes), donate_argnums=0)
+                for index, layer in enumerate(layers):
+                    # Waiting keeps the reader from running ahead and filling the devices with unstacked layers.
+                    stack = insert(jax.block_until_ready(stack), layer, index)
+                flat |= _under(prefix, stack, stacked=True)
+            else:
+                fuse: Callable = jax.jit(self._fuse, out_shardings=shardings(shapes))
+                for index, layer in enumerate(layers):
+                    flat |= _under(_numbered(prefix, index), jax.block_until_ready(fuse(layer)))
+        return traverse_util.unflatten_dict(flat)
+
+    @property
+    def _towers(self) -> dict[ParamPath, int]:
+        return {
+            ("visual", "blocks"): self.config.vision.depth,
+            ("language_model", "layers"): self.config.text.num_layers,
+        }
+
+    @cached_property
+    def _parameters(self) -> list:
+        return parameters(self.config)
+
+    @property
+    def _outside_layers(self) -> list:
+        return [each for each in self._parameters if not each.path[1].startswith(("blocks_", "layers_"))]
+
+    def _layer(self, prefix: ParamPath, index: int) -> list:
+        return [each for each in self._parameters if each.path[:2] == _numbered(prefix, index)]
+
+    def _layer_shapes(self, prefix: ParamPath, count: int | None = None) -> Flat:
+        layer = {each.path[2:]: each for each in self._layer(prefix, 0)}
+        fused = jax.eval_shape(
+            self._fuse, {path: jax.ShapeDtypeStruct(each.shape, self.dtype) for path, each in layer.items()}
+        )
+        shapes = {}
+        for path, value in fused.items():
+            axes, shape = _FUSED_AXES.get(path[-1]) or layer[path].axes, value.shape
+            shapes[path] = on_mesh(
+                self.mesh, *(((None, *axes), (count, *shape)) if count else (axes, shape)), self.dtype
+            )
+        return shapes
+
+    def _fuse(self, layer: Flat) -> Flat:
+        text, layer = self.config.text, dict(layer)
+        if ("self_attn", "q_proj", "weight") in layer:
+            q, k, v = (layer.pop(("self_attn", f"{name}_proj", "weight")) for name in "qkv")
+            copies = self.kv_heads // text.num_kv_heads
+            k, v = (jnp.repeat(x.reshape(text.num_kv_heads, text.head_dim, -1), copies, axis=0) for x in (k, v))
+            # Each KV head lies beside its own queries, so sharding the first axis keeps them together.
+            layer["self_attn", "qkv_proj"] = jnp.concatenate([q.reshape(self.kv_heads, -1, text.hidden_size), k, v], 1)
+        if ("mlp", "gate_proj", "weight") in layer:
+            layer["mlp", "gate_up_proj"] = jnp.stack(
+                [layer.pop(("mlp", f"{name}_proj", "weight")) for name in ("gate", "up")]
+            )
+        return layer
+
+    def _insert(self, stack: Flat, layer: Flat, index: int) -> Flat:
+        return jax.tree.map(
+            lambda all, one: jax.lax.dynamic_update_index_in_dim(all, one, index, 0), stack, self._fuse(layer)
+        )
+
+
+def shardings(shapes: Any) -> Any:
+    return jax.tree.map(lambda shape: shape.sharding, shapes)
+
+
+def zeros(shapes: Any) -> Any:
+    """Each device makes its own piece."""
+    return jax.jit(
+        lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), out_shardings=shardings(shapes)
+    )()
+
+
+def _numbered(prefix: ParamPath, index: int) -> ParamPath:
+    return prefix[0], f"{prefix[1]}_{index}"
+
+
+def _under(prefix: ParamPath, layer: Flat, stacked: bool = False) -> Flat:
+    return {prefix + path: Stack(x) if stacked and path[-1].endswith("_experts") else x for path, x in layer.items()}

@@ -1,0 +1,113 @@
+"""What is asked of the engine, and what comes back."""
+
+import math
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import UInt32
+
+from qwen3vl_jax.errors import InputError
+
+MAX_TOP_LOGPROBS = 20
+
+_BOUNDS: dict[str, tuple[type, float, float]] = {
+    "max_new_tokens": (Integral, 1, math.inf),
+    "temperature": (Real, 0, 1e6),
+    "top_p": (Real, 0, 1),
+    "top_k": (Integral, -1, math.inf),
+    "presence_penalty": (Real, -1e6, 1e6),
+    "frequency_penalty": (Real, -1e6, 1e6),
+    "repetition_penalty": (Real, 1e-6, 1e6),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "n": (Integral, 1, 1024),
+    "top_logprobs": (Integral, 0, MAX_TOP_LOGPROBS),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to continue a prompt. None means the checkpoint's default."""
+
+    max_new_tokens: int | None = None
+    """A reply also ends when the context is full."""
+    temperature: float | None = None
+    """0 is greedy."""
+    top_p: float | None = None
+    top_k: int | None = None
+    """0 or -1 keeps every token."""
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    """These two count the reply's tokens, as in OpenAI's API."""
+    repetition_penalty: float | None = None
+    """This one counts the prompt's too, as in transformers."""
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    n: int = 1
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position."""
+    prompt_logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
+        if not all(isinstance(text, str) for text in self.stop):
+            raise InputError(f"stop must be a string or a list of strings, not {self.stop!r:.80}.")
+        for name, (kind, low, high) in _BOUNDS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
+                number = "a whole number" if kind is Integral else "a number"
+                bounds = f"of at least {low}" if high == math.inf else f"from {low:g} to {high:g}"
+                raise InputError(f"{name} must be {number} {bounds}, not {value!r:.80}.")
+
+    def with_defaults(self, defaults: "Sampling") -> "Sampling":
+        return replace(self, **{name: getattr(defaults, name) for name, value in vars(self).items() if value is None})
+
+    @staticmethod
+    def from_generation_config(raw: dict[str, Any]) -> "Sampling":
+        """Where the file is silent, transformers' defaults hold."""
+        values = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "repetition_penalty": 1.0, "max_new_tokens": None}
+        values |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+        values |= {name: raw[name] for name in values if raw.get(name) is not None}
+        return Sampling(**(values if raw.get("do_sample") else values | {"temperature": 0.0}))  # type: ignore[arg-type]
+
+
+class Constraint(Protocol):
+    """A grammar that one reply must follow. While such a reply runs, each step waits for the tokens of the last."""
+
+    def allowed(self) -> UInt32[np.ndarray, " words"]:
+        """Token i may come next if bit i % 32 of word i // 32 is set. Words that are left out count as zero."""
+
+    def advance(self, token_id: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Generation:
+    """One reply. The engine fills it in as it goes. Log-probabilities are taken before temperature and penalties."""
+
+    prompt_token_ids: list[int]
+    index: int = 0
+    """Which of its request's `n` samples this is."""
+    text: str = ""
+    reasoning: str | None = None
+    """What a Thinking checkpoint wrote before its answer. This and `text` are set when the reply ends."""
+    finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    token_ids: list[int] = field(default_factory=list)
+    """With the stop token."""
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)
+    """Of the prompt's tokens from the second on."""
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    cached_tokens: int = 0
+    """How much of the prompt was found in the prefix cache."""
+
+
+class Delta(NamedTuple):
+    """What one more token added to a reply. Text may be empty, since part of a character or stop string is held back."""
+
+    generation: Generation
+    reasoning: str
+    text: str

@@ -1,0 +1,107 @@
+"""Holds the parameters and state, and dispatches the steps that carry out a plan. It never waits for the devices."""
+
+from collections import Counter
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from qwen3vl_jax.engine.batches import EncodeBatch, ForwardBatch, HistoryBatch, Pick, SampleBatch, picks_of
+from qwen3vl_jax.engine.packing import zeros
+from qwen3vl_jax.engine.sampling import Sampled
+from qwen3vl_jax.engine.scheduler import PlacedBlock, Plan
+from qwen3vl_jax.engine.steps import State, Steps
+from qwen3vl_jax.model.layers import Params
+
+
+class Pending(NamedTuple):
+    """Results that the devices may still be working on, with each shard's picks."""
+
+    picks: list[list[Pick]]
+    sampled: Sampled
+
+
+class Runner:
+    def __init__(self, steps: Steps, params: Params) -> None:
+        self.steps, self.params = steps, params
+        self.state: State = zeros(steps.state_shapes)
+        self.counts: Counter[str] = Counter()
+        self._config, self._sizes, self._buckets = steps.config, steps.sizes, steps.sizes.buckets
+
+    def run(self, plans: list[Plan]) -> list[Pending]:
+        penalised = [[each for each in plan.admitted if _has_penalties(each.sampling)] for plan in plans]
+        for sequences in zip_longest(*penalised):
+            self._call("remember", 1, self._join([HistoryBatch.build(self._config, each) for each in sequences]))
+        for blocks in zip_longest(*(self._encode_calls(plan.encode) for plan in plans), fillvalue=[]):
+            self._encode(blocks)
+        if not any(plan.chunks for plan in plans):
+            return []
+        decode = all(
+            chunk.end - chunk.start == 1 and chunk.start >= chunk.sequence.prompt_length
+            for plan in plans
+            for chunk in plan.chunks
+        )
+        name = "decode" if decode else "prefill"
+        size = self._bucket(name, [plan.tokens for plan in plans])
+        self._call(
+            name, size, self._join([ForwardBatch.build(self._sizes, plan.chunks, size, decode) for plan in plans])
+        )
+        picks, most = [picks_of(plan.chunks) for plan in plans], self._buckets["sample"][-1]
+        return [self._sample([own[i : i + most] for own in picks]) for i in range(0, max(map(len, picks)), most)]
+
+    def _encode_calls(self, blocks: list[PlacedBlock]) -> list[list[PlacedBlock]]:
+        """Blocks of any requests share a call, up to the largest bucket."""
+        calls: list[list[PlacedBlock]] = []
+        room = 0
+        for block, rows in blocks:
+            if len(rows) > room:
+                calls.append([])
+                room = self._sizes.block_tokens
+            calls[-1].append((block, rows))
+            room -= len(rows)
+        return calls
+
+    def _encode(self, shards: tuple[list[PlacedBlock], ...]) -> None:
+        per_token = self._sizes.patches_per_token
+        size = self._bucket("encode", [sum(len(rows) for _, rows in blocks) * per_token for blocks in shards])
+        frames = max(block.item.patches.shape[1] for blocks in shards for block, _ in blocks)
+        batch = self._join([EncodeBatch.build(self._config, blocks, size, frames) for blocks in shards])
+        # A picture's one frame is sent once, and stands for each frame of the temporal patch.
+        sent = jax.device_put(batch.patches.frames, self.steps.by_shard) if self._is_local else batch.patches.frames
+        patches = batch.patches.replace(frames=sent * (self._config.vision.temporal_patch_size // frames))
+        self._call("encode", size, batch.replace(patches=patches))
+
+    def _sample(self, picks: list[list[Pick]]) -> Pending:
+        full = any(pick.needs_full_sampler for own in picks for pick in own)
+        name = "sample_full" if full else "sample"
+        size = self._bucket(name, list(map(len, picks)))
+        sampled = self._call(
+            name, size, self._join([SampleBatch.build(self._config, own, size, full) for own in picks])
+        )
+        return Pending(picks, jax.copy_to_host_async(sampled))
+
+    def _bucket(self, name: str, needs: list[int]) -> int:
+        size = next(size for size in self._buckets[name] if size >= max(needs))
+        self.counts.update(
+            {f"{name}_steps": 1, f"{name}_rows": sum(needs), f"{name}_padding": size * len(needs) - sum(needs)}
+        )
+        return size
+
+    @property
+    def _is_local(self) -> bool:
+        return self.steps.by_shard.is_fully_addressable
+
+    def _join(self, shards: list[Any]) -> Any:
+        batch = shards[0] if len(shards) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *shards)
+        if self._is_local:
+            return batch
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.steps.by_shard, x.__getitem__), batch)
+
+    def _call(self, name: str, size: int, batch: Any) -> Any:
+        self.state, result = self.steps.program(name, size)(self.params, self.state, batch)
+        return result
+
+
+def _has_penalties(sampling: Any) -> bool:
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)

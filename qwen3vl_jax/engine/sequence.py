@@ -1,0 +1,65 @@
+"""One reply in progress, as the scheduler sees it."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qwen3vl_jax.engine.request import Constraint, Generation, Sampling
+from qwen3vl_jax.processing import MediaItem, Prompt
+
+
+class Block(NamedTuple):
+    """A picture, or a pair of frames: the unit in which vision features are encoded and cached."""
+
+    item: MediaItem
+    number: int
+    start: int
+    end: int
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: Prompt
+    sampling: Sampling
+    """With every default filled in."""
+    generation: Generation
+    max_length: int
+    constraint: Constraint | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.generation.prompt_token_ids)
+        self.prompt_length = len(self.tokens)
+        self.position_offset = self.prompt.next_position - self.prompt_length
+        """From a generated token's place in the sequence to its M-RoPE position."""
+        self.blocks = [Block(item, i, *span) for item in self.prompt.media for i, span in enumerate(item.spans)]
+        self.length = self.prompt_length
+        """Counts a token that the device has been told to sample, though it may not be in `tokens` yet."""
+        self.computed = 0
+        """How many tokens are in the cache once the steps dispatched so far have run."""
+        self.scored = 0 if self.sampling.prompt_logprobs else self.prompt_length - 1
+        """How many prompt tokens need not have the log-probability of their successor taken."""
+        self.shard = self.slot = -1
+        self.pages: list[int] = []
+        self.published = 0
+        self._digests: list[bytes] = []
+
+    def blocks_in(self, start: int, end: int) -> Iterator[Block]:
+        for index in range(bisect_right(self.blocks, start, key=lambda block: block.end), len(self.blocks)):
+            if self.blocks[index].start >= end:
+                return
+            yield self.blocks[index]
+
+    def digest(self, page: int, page_size: int) -> bytes:
+        """Covers all that a page's contents depend on. Different pictures have the same token ids, so pixels count."""
+        while len(self._digests) <= page:
+            start = len(self._digests) * page_size
+            state = hashlib.sha256(self._digests[-1] if self._digests else b"")
+            state.update(np.array(self.tokens[start : start + page_size], np.int32).tobytes())
+            for block in self.blocks_in(start, start + page_size):
+                state.update(block.item.key)
+            self._digests.append(state.digest())
+        return self._digests[page]

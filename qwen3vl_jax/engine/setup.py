@@ -1,0 +1,112 @@
+"""Makes an engine for a model on the devices at hand: the mesh, the dtype, the kernels and the size of the cache."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils.epath import Path
+from jax.sharding import Mesh
+
+from qwen3vl_jax.checkpoint.names import parameters
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.hosts import least
+from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.sizes import Limits, fit_sizes
+from qwen3vl_jax.engine.steps import Steps
+from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.kernels.choose import choose_kernels, tried
+from qwen3vl_jax.model import Qwen3VL
+from qwen3vl_jax.processing import Processor
+from qwen3vl_jax.sharding import check_mesh, format_mesh, make_mesh, mesh_shapes, parse_mesh
+
+
+def use_compilation_cache() -> None:
+    """Turns JAX's persistent cache on, unless JAX_COMPILATION_CACHE_DIR already names a folder or a `gs://` path."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(home / "qwen3vl_jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def choose_mesh(config: Config, mesh: Mesh | Mapping[str, int] | str | None) -> Mesh:
+    """By default, as many of the devices as the model can use, in the best way."""
+    count = jax.device_count()
+    if mesh is None:
+        shape = next(shapes[0] for size in range(count, 0, -1) if (shapes := mesh_shapes(config, size)))
+    elif isinstance(mesh, str):
+        shape = parse_mesh(mesh)
+    else:
+        shape = {"data": 1, "expert": 1, "tensor": 1, **(mesh.shape if isinstance(mesh, Mesh) else mesh)}
+    check_mesh(config, shape, count)
+    if shape["data"] > 1:
+        raise SetupError(f"data={shape['data']} asks for several replicas, which only `qwen3vl evaluate` runs.")
+    chosen = mesh if isinstance(mesh, Mesh) else make_mesh(shape)
+    if not chosen.local_devices or (chosen is not mesh and jax.process_count() > 1 and chosen.size < count):
+        raise SetupError(
+            f"The mesh {format_mesh(shape)} leaves some of the hosts' {count} devices out. Use all of them."
+        )
+    return chosen
+
+
+def choose_dtype(choice: Any, config: Config, mesh: Mesh, kernels: str) -> Any:
+    """`auto` is bfloat16, except on a CPU with room for float32, which is several times faster there."""
+    if choice != "auto":
+        if choice not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
+            raise SetupError(f"The dtype {choice!r} is not one of auto, bfloat16 and float32.")
+        return jnp.dtype(choice)
+    if mesh.devices.flat[0].platform != "cpu" or kernels == "gpu":
+        return jnp.dtype(jnp.bfloat16)
+    fits = 4 * sum(math.prod(each.shape) for each in parameters(config)) < 0.6 * _host_memory()
+    return jnp.dtype(jnp.float32 if least(mesh, [fits])[0] else jnp.bfloat16)
+
+
+def device_bytes(shapes: Any) -> int:
+    """What one device holds of a tree of sharded shapes."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+
+def make_steps(
+    config: Config,
+    processor: Processor,
+    mesh: Mesh,
+    dtype: Any = "auto",
+    kernels: str = "auto",
+    limits: Limits | None = None,
+    scan_layers: bool | None = None,
+) -> Steps:
+    """Refuses a model that is too large for the devices before any weight is read."""
+    platform = mesh.devices.flat[0].platform
+    dtype = choose_dtype(dtype, config, mesh, kernels)
+    packing = Packing(config, mesh, dtype, stacked=platform != "cpu" if scan_layers is None else scan_layers)
+    free, weights = _free_bytes(mesh), device_bytes(packing.shapes)
+    held, room = (weights * len(mesh.local_devices), _host_memory()) if free is None else (weights, free)
+    if held >= room:
+        raise SetupError(
+            f"On the mesh {format_mesh(mesh.shape)} the {dtype} weights take {held / 2**30:.1f} GiB of the "
+            f"{room / 2**30:.1f} GiB that {'this host' if free is None else 'a device'} has. "
+            "Run `qwen3vl plan` to see which slice would fit."
+        )
+    chosen = choose_kernels(kernels, config, mesh, dtype)
+    if kernels == "auto":
+        chosen = tried(chosen, config, dtype, lambda passed: bool(least(mesh, [passed])[0]))
+    spare = None if free is None else free - weights
+    pages_for = platform if chosen.name == "xla" else chosen.name
+    sizes = fit_sizes(
+        config, limits or Limits(), mesh.shape, dtype.itemsize, pages_for, spare, processor.max_image_tokens
+    )
+    return Steps(Qwen3VL(config, dtype, chosen, processor.image_mean, processor.image_std), packing, sizes)
+
+
+def _free_bytes(mesh: Mesh) -> int | None:
+    """On the fullest device of any host. None on a CPU."""
+    stats = [device.memory_stats() or {} for device in mesh.local_devices]
+    if mesh.devices.flat[0].platform == "cpu" or not all("bytes_limit" in each for each in stats):
+        return None
+    return least(mesh, [min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) >> 20])[0] << 20
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -1,0 +1,138 @@
+"""Every static size of an engine: its limits, its cache, and the few buckets to which all shapes are padded."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.errors import SetupError
+
+TPU_PAGE_TABLE_ENTRIES = 2**17
+"""`ragged_paged_attention` keeps the page table in 1 MiB of scalar memory, at four bytes an entry. This is half."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a user may set. None is worked out from the model and the free memory."""
+
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    prefill_chunk: int = 2048
+    """The most tokens in one step, for each shard of the `expert` axis."""
+    kv_cache_tokens: int | None = None
+    page_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and value < 1:
+                raise SetupError(f"{name} must be at least 1, not {value}.")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Sequences are divided over `shards`, the mesh's `expert` axis. The counts after it are those of one shard."""
+
+    max_model_len: int
+    page_size: int
+    shards: int
+    pages: int
+    seqs: int
+    chunk: int
+    block_tokens: int
+    """The largest picture or pair of frames."""
+    patches_per_token: int = 4
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return self.shards * self.pages * self.page_size
+
+    @property
+    def pages_per_seq(self) -> int:
+        return -(-self.max_model_len // self.page_size)
+
+    @property
+    def feature_rows(self) -> int:
+        return self.block_tokens + self.chunk
+
+    @property
+    def buckets(self) -> dict[str, list[int]]:
+        """The sizes for which each program is compiled: patches, tokens, sequences, or rows to sample."""
+        rows = [size for size in (1, 4, 16, 64) if size < self.seqs] + [max(self.seqs, 16)]
+        return {
+            "encode": [tokens * self.patches_per_token for tokens in _ladder(64, self.block_tokens, halves_from=256)],
+            "prefill": _ladder(16, self.chunk, halves_from=32),
+            "decode": _ladder(1, self.seqs, halves_from=64),
+            "sample": rows,
+            "sample_full": rows,
+        }
+
+
+def _ladder(low: int, high: int, halves_from: int) -> list[int]:
+    """Powers of two, and from `halves_from` the sizes halfway between them, which keep padding under a third."""
+    powers = [low << step for step in range(high.bit_length())]
+    sizes = powers + [size * 3 // 2 for size in powers if size >= halves_from]
+    return [*sorted(size for size in sizes if size < high), high]
+
+
+def cache_bytes_per_token(config: Config, tensor: int, itemsize: int) -> int:
+    """On one device."""
+    text = config.text
+    return text.num_layers * 2 * max(1, text.num_kv_heads // tensor) * text.head_dim * itemsize
+
+
+def working_bytes(config: Config, sizes: Sizes, itemsize: int) -> int:
+    """What a device needs beside the weights and the cache: the rest of the state, and the largest step's temporaries.
+
+    The factors bound what the TPU and GPU compilers report for the released shapes; the compiler tests hold them to it.
+    """
+    text, vision = config.text, config.vision
+    state = (sizes.feature_rows * vision.levels + sizes.chunk) * text.hidden_size * itemsize
+    encode = sizes.block_tokens * sizes.patches_per_token * 28 * vision.hidden_size * itemsize
+    width = text.experts.per_token * 4 * text.hidden_size if text.experts else 4 * text.intermediate_size
+    prefill = sizes.chunk * (width + 8 * sizes.shards * text.hidden_size) * itemsize
+    sample = max(sizes.seqs, 16) * text.vocab_size * 4
+    return state + sample + max(encode, prefill, 10 * sample) + 2**28
+
+
+def fit_sizes(
+    config: Config,
+    limits: Limits,
+    mesh: Mapping[str, int],
+    itemsize: int,
+    platform: str,
+    free_bytes: int | None,
+    block_tokens: int,
+) -> Sizes:
+    """Gives the cache what is left of `free_bytes` on a device. None stands for a CPU, where it takes at most 4 GiB."""
+    text, shards = config.text, mesh["expert"]
+    longest = max(text.max_positions, int(text.yarn.factor * text.yarn.original_max_positions) if text.yarn else 0)
+    if (limits.max_model_len or 0) > longest:
+        raise SetupError(f"--max-model-len is {limits.max_model_len}, but this model's context is {longest} tokens.")
+    length = limits.max_model_len or longest
+    seqs = min(-(-limits.max_num_seqs // shards), limits.prefill_chunk)
+    page_size = limits.page_size or (64 if platform == "cpu" else 128)
+    while platform == "tpu" and seqs * -(-length // page_size) > TPU_PAGE_TABLE_ENTRIES and page_size < length:
+        page_size *= 2
+
+    def sized(length: int, pages: int) -> Sizes:
+        chunk, block = min(limits.prefill_chunk, seqs * length), min(block_tokens, length)
+        return Sizes(length, page_size, shards, pages, seqs, chunk, block, config.vision.merge_size**2)
+
+    page_bytes = page_size * cache_bytes_per_token(config, mesh["tensor"], itemsize)
+    asked = -(-(limits.max_model_len or 1) // page_size)
+    if free_bytes is None:
+        room = max(asked, min(2**32 // (page_bytes * math.prod(mesh.values())), 2**18 // (page_size * shards)))
+    else:
+        room = max(0, free_bytes - working_bytes(config, sized(length, 0), itemsize)) // page_bytes
+        # Free memory varies a little between runs, and a cache of another size would miss the compilation cache.
+        room -= room % (1 << max(0, room.bit_length() - 6))
+    pages = min(room, seqs * -(-length // page_size))
+    if limits.kv_cache_tokens:
+        pages = -(-limits.kv_cache_tokens // (shards * page_size))
+    usable = pages if free_bytes is None else min(pages, room)
+    if usable < max(asked, pages):
+        raise SetupError(
+            f"The cache has room for {usable * page_size:,} tokens a shard, but {max(asked, pages) * page_size:,} are "
+            "needed. Lower --max-model-len or --kv-cache-tokens, or use more devices."
+        )
+    return sized(min(length, pages * page_size), pages)

@@ -1,0 +1,8 @@
+"""Answers a question about pictures and clips. The same as `qwen3vl generate`."""
+
+import sys
+
+from qwen3vl_jax.cli.main import main
+
+if __name__ == "__main__":
+    main(["generate", *sys.argv[1:]])

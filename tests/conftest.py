@@ -1,0 +1,38 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+# Before jax is imported, here and in the processes that tests start.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """A folder of other people's files: `released/` holds Qwen's configs and tokenizer, `media/` photos and clips."""
+    folder = Path(os.environ.get("QWEN3VL_TEST_DATA", "../shared")).resolve()
+    if not (folder / "released").is_dir():
+        pytest.skip("QWEN3VL_TEST_DATA names no folder of released configs and real media")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("dense")` is the folder of a tiny model; `tests.checkpoints.VARIANTS` has the names. Do not change it."""
+    from tests.checkpoints import write_variant
+
+    return cache(lambda variant="dense": write_variant(tmp_path_factory.mktemp(variant), variant))
+
+
+@pytest.fixture(scope="session")
+def loaded(checkpoint):
+    """`loaded("moe", mesh="tensor=2")` is a float32 `Model`, shared by the tests that ask alike. Leave it idle."""
+    from qwen3vl_jax import load
+    from tests.checkpoints import SMALL_ENGINE
+
+    return cache(lambda variant="dense", **settings: load(checkpoint(variant), **SMALL_ENGINE | settings))
