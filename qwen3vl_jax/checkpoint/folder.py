@@ -2,13 +2,31 @@
 
 from etils.epath import Path
 
-from qwen3vl_jax.checkpoint.released import FP8_BLOCK, ReleasedWeights, Weights
+from qwen3vl_jax.checkpoint.hub import refuse_unfinished
+from qwen3vl_jax.checkpoint.orbax import MANIFEST, converted_weights, read_manifest
+from qwen3vl_jax.checkpoint.released import released_weights
 from qwen3vl_jax.checkpoint.safetensors import read_folder
+from qwen3vl_jax.checkpoint.stored import FP8_BLOCK, StoredWeights
 from qwen3vl_jax.config import Config, read_json
+from qwen3vl_jax.errors import CheckpointError
 
 
-def open_weights(folder: Path) -> Weights:
-    config = Config.from_folder(folder)
-    quantization = read_json(folder / "config.json").get("quantization_config") or {}
-    block = tuple(quantization.get("weight_block_size") or FP8_BLOCK)
-    return ReleasedWeights(config, read_folder(folder), str(folder), block)
+def open_weights(folder: Path, shards: Path | None = None) -> StoredWeights:
+    """Checks names and shapes, and leaves the values where they are. `shards` is as for `read_folder`."""
+    refuse_unfinished(folder)
+    # The version comes first, since a newer folder may spell its config otherwise.
+    manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    config, block = Config.from_folder(folder), _fp8_block(folder / "config.json")
+    if manifest:
+        return converted_weights(config, folder, manifest, block)
+    return released_weights(config, read_folder(folder, shards), str(shards or folder), block)
+
+
+def _fp8_block(path: Path) -> int:
+    match (read_json(path).get("quantization_config") or {}).get("weight_block_size"):
+        case None:
+            return FP8_BLOCK
+        case [int(rows), columns] if rows == columns and rows > 0:
+            return rows
+        case other:
+            raise CheckpointError(f"{path}: weight_block_size is {other}, but only square FP8 blocks can be read.")

@@ -1,5 +1,6 @@
 """From `--model` to a folder."""
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -8,7 +9,11 @@ from etils.epath import Path
 from qwen3vl_jax.errors import CheckpointError
 
 SETTINGS_FILES = ("*.json", "*.jinja", "merges.txt")
-WEIGHT_FILES = ("*.safetensors",)
+WEIGHT_FILES = ("*.safetensors", "params/*")
+UNFINISHED = "UNFINISHED"
+"""The first file that `convert` and `export` write, and the last that they remove."""
+
+_GGUF = "{} is a GGUF model. Use the safetensors release of the same model."
 
 
 def is_hub_id(model: str) -> bool:
@@ -16,18 +21,41 @@ def is_hub_id(model: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not Path(model).exists()
 
 
+def is_remote(path: Path) -> bool:
+    return "://" in str(path)
+
+
 def locate(
-    model: str | Path, revision: str | None = None, files: Sequence[str] = SETTINGS_FILES + WEIGHT_FILES
+    model: str | os.PathLike[str], revision: str | None = None, files: Sequence[str] = SETTINGS_FILES + WEIGHT_FILES
 ) -> Path:
     """The folder itself, local or `gs://`, or the hub's cache once the repository's `files` are in it."""
-    if is_hub_id(str(model)):
-        return _download(str(model), revision, files)
-    folder = Path(model).expanduser()
+    model = os.fspath(model)
+    folder = _download(model, revision, files) if is_hub_id(model) else Path(model).expanduser()
     if not folder.is_dir():
+        if model.lower().endswith("gguf"):
+            raise CheckpointError(_GGUF.format(model))
+        if folder.exists():
+            raise CheckpointError(f"{model} is a file. Name the folder that holds the checkpoint's config.json.")
         raise CheckpointError(f"The model {model} is neither a folder nor a hub id such as Qwen/Qwen3-VL-2B-Instruct.")
-    if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
-        raise CheckpointError(f"{folder} holds a GGUF model. Use the safetensors release of the same model.")
+    refuse_unfinished(folder)
+    if not (folder / "config.json").exists() and (model.lower().endswith("gguf") or any(folder.glob("*.gguf"))):
+        raise CheckpointError(_GGUF.format(model))
     return folder
+
+
+def locate_in_place(model: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, Path]:
+    """The folders of the settings and of the weights. A hub model's weights stay on the hub, to be read in parts."""
+    folder = locate(model, revision, SETTINGS_FILES)
+    # The cache names a snapshot after its commit, so the weights are the settings' own even if the branch moves on.
+    return folder, Path(f"hf://{model}@{folder.name}") if is_hub_id(os.fspath(model)) else folder
+
+
+def refuse_unfinished(folder: Path) -> None:
+    if (folder / UNFINISHED).exists():
+        raise CheckpointError(
+            f"{folder} is unfinished: the convert or export that writes it was interrupted, or is still running. "
+            "Run the same command again to resume."
+        )
 
 
 def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
@@ -38,7 +66,7 @@ def _download(repository: str, revision: str | None, files: Sequence[str]) -> Pa
     except Exception as error:  # The client raises its own errors, its HTTP library's and the file system's.
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(
-            f"There is no folder {repository}, and the hub did not give a model of that name ({reason}). To use a local "
-            f"folder, run `hf download {repository} --local-dir FOLDER` where the hub can be reached, "
+            f"There is no folder {repository}, and the hub did not give a model of that name ({reason}). To use a "
+            f"local folder, run `hf download {repository} --local-dir FOLDER` where the hub can be reached, "
             "and pass --model FOLDER."
         ) from error

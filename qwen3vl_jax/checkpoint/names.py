@@ -31,8 +31,11 @@ class Parameter:
 
     @property
     def hf_shape(self) -> tuple[int, ...]:
-        """The vision tower's q, k and v share an axis in the files. Here each has its own, so that heads can be sharded."""
-        return (self.shape[0] * self.shape[1], *self.shape[2:]) if "qkv" in self.path else self.shape
+        return self.in_files(self.shape)
+
+    def in_files(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The vision tower's q, k and v share an axis in the files. Here they do not, so that heads can be sharded."""
+        return (shape[0] * shape[1], *shape[2:]) if "qkv" in self.path else shape
 
 
 def parameters(config: Config) -> list[Parameter]:

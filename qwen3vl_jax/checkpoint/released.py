@@ -1,116 +1,129 @@
 """Parameters out of tensors under Hugging Face names, in every layout that is released or that transformers saves."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
 
 import numpy as np
 
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
-from qwen3vl_jax.checkpoint.safetensors import Region, whole
+from qwen3vl_jax.checkpoint.stored import (
+    FP8_BLOCK,
+    SCALE_SUFFIX,
+    Region,
+    Stored,
+    StoredWeights,
+    Tensor,
+    check_tensors,
+    pieces,
+    whole,
+)
+from qwen3vl_jax.checkpoint.stored import Weights as Weights
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import CheckpointError
 
 HEAD, EMBEDDING = "lm_head.weight", "model.language_model.embed_tokens.weight"
-FP8_BLOCK = (128, 128)
 
 
-class Weights(Protocol):
-    """Somewhere to read parameters from, a part at a time."""
-
-    @property
-    def config(self) -> Config: ...
-
-    def read(self, parameter: Parameter, region: Region) -> np.ndarray: ...
-
-
-class ReleasedWeights:
-    """Checks every name and shape before a value is loaded. A tensor is anything with `shape`, `dtype` and slicing."""
-
-    def __init__(
-        self, config: Config, tensors: Mapping[str, Any], source: str, block: tuple[int, ...] = FP8_BLOCK
-    ) -> None:
-        self.tensors, self.source, self.block = tensors, source, block
-        if config.text.tie_embeddings and HEAD in tensors and not self._head_is_embedding():
+def released_weights(
+    config: Config, tensors: Mapping[str, Tensor], source: str, block: int = FP8_BLOCK
+) -> StoredWeights:
+    """Checks every name and shape before a value is loaded."""
+    if config.text.tie_embeddings and HEAD in tensors:
+        # Some tied checkpoints store a copy. A head that differs was trained apart, and wins over the config's flag.
+        if EMBEDDING in tensors and _equal(tensors[HEAD], tensors[EMBEDDING]):
+            tensors = {name: tensor for name, tensor in tensors.items() if name != HEAD}
+        else:
             config = replace(config, text=replace(config.text, tie_embeddings=False))
-        self.config = config
-        self._transposed = self._experts_are_transposed()
-        expected = {name: shape for each in parameters(config) for name, shape in self.stored_shapes(each).items()}
-        for name, shape in list(expected.items()):
-            if name in tensors and np.dtype(tensors[name].dtype).itemsize == 1:
-                blocks = (-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
-                expected[_scale_name(name)] = (*shape[:-2], *blocks)
-        self._refuse("lacks", expected.keys() - tensors.keys())
-        self._refuse("has no use for", tensors.keys() - expected.keys() - {HEAD})
-        for name, shape in expected.items():
-            if (actual := tuple(tensors[name].shape)) != shape:
-                raise CheckpointError(f"{name} in {source} has shape {actual}, but config.json calls for {shape}.")
+    transposed = _experts_are_transposed(config, tensors)
+    parts = {each: _parts(each, tensors, transposed) for each in parameters(config)}
+    check_tensors(tensors, {name: shape for own in parts.values() for name, shape in own.items()}, source, block)
 
-    def stored_shapes(self, parameter: Parameter) -> dict[str, tuple[int, ...]]:
-        """The tensors that make up a parameter, scales aside."""
-        name, shape = parameter.hf_name, parameter.hf_shape
-        if "experts" not in parameter.axes:
-            return {name: shape}
-        if parts := self._expert_parts(name):
-            each = (shape[2] // len(parts), shape[1])
-            return {part.format(expert): each for expert in range(shape[0]) for part in parts}
-        return {name: (shape[0], shape[2], shape[1]) if self._transposed else shape}
-
-    def read(self, parameter: Parameter, region: Region) -> np.ndarray:
-        name = parameter.hf_name
-        if parameter.hf_shape != parameter.shape:
-            return self._values(name, whole(parameter.hf_shape)).reshape(parameter.shape)[region]
-        if "experts" in parameter.axes and (parts := self._expert_parts(name)):
-            experts = range(region[0].start, region[0].stop)
-            matrices = [np.concatenate([self._values(part.format(expert)) for part in parts]).T for expert in experts]
-            return np.stack(matrices)[(slice(None), *region[1:])]
-        if "experts" in parameter.axes and self._transposed:
-            return self._values(name, (region[0], region[2], region[1])).mT
-        return self._values(name, region)
-
-    def _values(self, name: str, region: Region | None = None) -> np.ndarray:
-        """A region of one tensor, with FP8 decoded to float32. The region may cut through a block."""
-        region = region or whole(self.tensors[name].shape)
-        values = np.asarray(self.tensors[name][region])
+    def stored(parameter: Parameter, names: list[str]) -> Stored:
+        if len({tensors[name].dtype for name in names}) > 1:
+            raise CheckpointError(f"The parts of {parameter.hf_name} in {source} differ in dtype. Save them in one.")
+        values = _arranged(parameter, [tensors[name] for name in names], transposed)
         if values.dtype.itemsize > 1:
-            return values
-        scales = self._values(_scale_name(name))[region[:-2]]
-        rows, columns = (
-            np.arange(part.start, part.stop) // side for part, side in zip(region[-2:], self.block, strict=True)
-        )
-        decoded = np.empty(values.shape, np.float32)
-        for matrix in np.ndindex(values.shape[:-2]):
-            decoded[matrix] = values[matrix].astype(np.float32) * scales[matrix][:, columns][rows]
-        return decoded
+            return Stored(values)
+        scales = _arranged(parameter, [tensors[name + SCALE_SUFFIX] for name in names], transposed)
+        if ("qkv" in parameter.path and parameter.shape[1] % block) or (
+            len(names) > parameter.shape[0] and tensors[names[0]].shape[0] % block
+        ):
+            raise CheckpointError(
+                f"FP8 blocks of {block} rows do not divide the parts of {parameter.hf_name} in {source}. "
+                "Use the bfloat16 checkpoint."
+            )
+        return Stored(values, scales, block)
 
-    def _expert_parts(self, name: str) -> list[str]:
-        """Name patterns, if each expert has tensors of its own."""
-        prefix, _, kind = name.rpartition(".")
-        parts = [f"{prefix}.{{}}.{part}_proj.weight" for part in kind.split("_")[:-1]]
-        return parts if parts[0].format(0) in self.tensors else []
-
-    def _experts_are_transposed(self) -> bool:
-        """One of the two tensors may be square and tell nothing, but never both."""
-        text, prefix = self.config.text, "model.language_model.layers.0.mlp.experts."
-        if text.experts is None:
-            return False
-        hidden, width = text.hidden_size, text.experts.intermediate_size
-        name, shape = ("gate_up_proj", (2 * width, hidden)) if hidden == width else ("down_proj", (hidden, width))
-        return prefix + name in self.tensors and tuple(self.tensors[prefix + name].shape[1:]) == shape
-
-    def _head_is_embedding(self) -> bool:
-        """Some tied checkpoints store a copy. A head that differs was trained apart, and wins over the config's flag."""
-        if EMBEDDING not in self.tensors or self.tensors[HEAD].shape != self.tensors[EMBEDDING].shape:
-            return False
-        rows, width = self.tensors[HEAD].shape
-        regions = ((slice(row, min(row + 4096, rows)), slice(0, width)) for row in range(0, rows, 4096))
-        return all(self.tensors[HEAD][part].tobytes() == self.tensors[EMBEDDING][part].tobytes() for part in regions)
-
-    def _refuse(self, fault: str, names: set[str]) -> None:
-        if names:
-            listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-            raise CheckpointError(f"{self.source} does not match its config.json: the model {fault} {listed}.")
+    return StoredWeights(config, {each: stored(each, list(own)) for each, own in parts.items()})
 
 
-def _scale_name(name: str) -> str:
-    return f"{name}_scale_inv"
+def _parts(parameter: Parameter, tensors: Mapping[str, Tensor], transposed: bool) -> dict[str, tuple[int, ...]]:
+    """The names and shapes of the tensors that make up a parameter, scales aside."""
+    name, shape = parameter.hf_name, parameter.hf_shape
+    if "experts" not in parameter.axes:
+        return {name: shape}
+    prefix, _, joined = name.rpartition(".")
+    kinds = joined.split("_")[:-1]
+    if any(f"{prefix}.0.{kind}_proj.weight" in tensors for kind in ("gate", "up", "down")):
+        each = (shape[2] // len(kinds), shape[1])
+        return {f"{prefix}.{expert}.{kind}_proj.weight": each for expert in range(shape[0]) for kind in kinds}
+    return {name: (shape[0], shape[2], shape[1]) if transposed else shape}
+
+
+def _arranged(parameter: Parameter, parts: list[Tensor], transposed: bool) -> Tensor:
+    """Gives a parameter's tensors, or their scales, the parameter's axes."""
+    if "qkv" in parameter.path:
+        return _InThirds(parts[0])
+    if "experts" in parameter.axes and len(parts[0].shape) == 2:
+        return _Transposed(_Stacked(parts, parameter.shape[0]))
+    return _Transposed(parts[0]) if "experts" in parameter.axes and transposed else parts[0]
+
+
+def _experts_are_transposed(config: Config, tensors: Mapping[str, Tensor]) -> bool:
+    """One of the two tensors may be square and tell nothing, but never both."""
+    text, prefix = config.text, "model.language_model.layers.0.mlp.experts."
+    if text.experts is None:
+        return False
+    hidden, width = text.hidden_size, text.experts.intermediate_size
+    name, shape = ("gate_up_proj", (2 * width, hidden)) if hidden == width else ("down_proj", (hidden, width))
+    return prefix + name in tensors and tuple(tensors[prefix + name].shape[1:]) == shape
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and all(np.array_equal(one[part], other[part]) for part in pieces(one))
+
+
+class _Transposed:
+    """Each expert's matrix with its axes swapped."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        count, rows, columns = tensor.shape
+        self.tensor, self.shape, self.dtype = tensor, (count, columns, rows), tensor.dtype
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        return self.tensor[region[0], region[2], region[1]].mT
+
+
+class _Stacked:
+    """Matrices stored expert by expert, as one tensor. An expert's own matrices lie one above the other."""
+
+    def __init__(self, matrices: Sequence[Tensor], count: int) -> None:
+        each, (rows, columns) = len(matrices) // count, matrices[0].shape
+        self.experts = [matrices[start : start + each] for start in range(0, len(matrices), each)]
+        self.shape, self.dtype = (count, each * rows, columns), matrices[0].dtype
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        joined = [np.concatenate([part[whole(part.shape)] for part in own]) for own in self.experts[region[0]]]
+        return np.stack(joined)[(slice(None), *region[1:])]
+
+
+class _InThirds:
+    """The vision tower's q, k and v, with an axis to tell them apart."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.dtype = tensor, (3, tensor.shape[0] // 3, *tensor.shape[1:]), tensor.dtype
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        thirds, rows, *rest = region
+        starts = (third * self.shape[1] for third in range(thirds.start, thirds.stop))
+        return np.stack([self.tensor[(slice(start + rows.start, start + rows.stop), *rest)] for start in starts])

@@ -1,49 +1,61 @@
-"""Reads parts of tensors from safetensors files by byte range, which also works for FP8 and on object stores."""
+"""Safetensors files, read by byte range and written as a stream. Both work for FP8, and on object stores."""
 
 import json
 import math
 import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
+import fsspec
 import ml_dtypes
 import numpy as np
 from etils.epath import Path
 
+from qwen3vl_jax.checkpoint.hub import is_remote
+from qwen3vl_jax.checkpoint.stored import Region, Tensor, byte_count, pieces, whole
 from qwen3vl_jax.config import read_json
-from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.errors import CheckpointError, Qwen3VLError
 
-Region = tuple[slice, ...]
-"""A box in a tensor: a start and a stop for every axis."""
-
-DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+# In the order in which the safetensors library writes them.
+DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "F16": np.float16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class FileTensor:
     path: Path
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
 
     def __getitem__(self, region: Region) -> np.ndarray:
-        """Reads only the rows that the region touches."""
-        rows = np.empty((region[0].stop - region[0].start, *self.shape[1:]), self.dtype)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + region[0].start * math.prod(self.shape[1:]) * self.dtype.itemsize)
-            if file.readinto(rows.reshape(-1).view(np.uint8)) != rows.nbytes:  # type: ignore[attr-defined]
-                raise CheckpointError(f"{self.path} was cut short while it was being read.")
-        return rows[(slice(None), *region[1:])]
+        if not is_remote(self.path):
+            return self._read(region)
+        # A request for each row would cost far more than the columns that it spares.
+        return self._read((region[0], *whole(self.shape[1:])))[(slice(None), *region[1:])]
+
+    def _read(self, region: Region) -> np.ndarray:
+        """One read for each stretch of the region that lies together in the file."""
+        values = np.empty([part.stop - part.start for part in region], self.dtype)
+        last_cut = max((axis for axis, size in enumerate(self.shape) if values.shape[axis] < size), default=0)
+        outer = (np.arange(part.start, part.stop) for part in region[:last_cut])
+        corners = np.ix_(*outer, *(np.array([part.start]) for part in region[last_cut:]))
+        starts = self.offset + np.ravel_multi_index(corners, self.shape).reshape(-1) * self.dtype.itemsize
+        with _reading(self.path) as file:
+            for start, stretch in zip(starts.tolist(), values.reshape(len(starts), -1).view(np.uint8), strict=True):
+                file.seek(start)
+                if file.readinto(stretch) != len(stretch):
+                    raise CheckpointError(f"{self.path} was cut short while it was being read.")
+        return values
 
 
-def whole(shape: tuple[int, ...]) -> Region:
-    return tuple(slice(0, size) for size in shape)
-
-
-def read_folder(folder: Path) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in _shards(folder):
+def read_folder(folder: Path, shards: Path | None = None) -> dict[str, FileTensor]:
+    """Reads the headers. `shards` is where the .safetensors files lie, if not in the folder with their index."""
+    tensors: dict[str, FileTensor] = {}
+    for path in _choose_shards(shards or folder, folder / INDEX):
         for name, tensor in read_header(path).items():
             if name in tensors:
                 raise CheckpointError(f"{name} is in both {tensors[name].path} and {path}. Remove the stale file.")
@@ -51,38 +63,92 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
-    with path.open("rb") as file:
+def read_header(path: Path) -> dict[str, FileTensor]:
+    with _reading(path) as file:
         prefix = file.read(8)
         if prefix == b"version ":
             raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-        size = int.from_bytes(prefix, "little")  # type: ignore[arg-type]
-        try:
-            header = json.loads(file.read(size if size < _MAX_HEADER_BYTES else 0))
-            header.pop("__metadata__", None)
-            expected = 8 + size + max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise CheckpointError(f"{path} is cut short or is not a safetensors file. Download it again.") from None
-    if (actual := path.stat().length) < expected:
+        size = int.from_bytes(prefix, "little")
+        text, actual = file.read(size if size < _MAX_HEADER_BYTES else 0), file.seek(0, 2)
+    tensors, expected = {}, 8 + size
+    try:
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            if entry["dtype"] not in DTYPES:
+                raise CheckpointError(
+                    f"{name} in {path} is {entry['dtype']}, and only {', '.join(DTYPES)} can be read. "
+                    "Use the bfloat16 or FP8 release of the same model."
+                )
+            start, end = (8 + size + offset for offset in entry["data_offsets"])
+            tensors[name] = FileTensor(path, start, tuple(entry["shape"]), np.dtype(DTYPES[entry["dtype"]]))
+            if end - start != byte_count(tensors[name]):
+                raise ValueError
+            expected = max(expected, end)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"{path} is cut short or is not a safetensors file. Download it again.") from None
+    if actual < expected:
         raise CheckpointError(f"{path} is cut short: it has {actual:,} of {expected:,} bytes. Download it again.")
-    for name, entry in header.items():
-        if entry["dtype"] not in DTYPES:
-            raise CheckpointError(f"{name} in {path} is {entry['dtype']}. Only {', '.join(DTYPES)} can be read.")
-    return {
-        name: StoredTensor(
-            path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), np.dtype(DTYPES[entry["dtype"]])
-        )
-        for name, entry in header.items()
-    }
+    return tensors
 
 
-def _shards(folder: Path) -> list[Path]:
+def write_file(
+    path: Path, tensors: Mapping[str, tuple[Tensor, tuple[int, ...]]], advance: Callable[[int], None]
+) -> None:
+    """Each tensor comes with the shape to declare for it. The bytes are those that the safetensors library writes."""
+    codes = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
+    names = sorted(tensors, key=lambda name: (list(codes).index(tensors[name][0].dtype), name))
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor, shape = tensors[name]
+        start, end = end, end + byte_count(tensor)
+        header[name] = {"dtype": codes[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text = text.ljust(8 * math.ceil(len(text) / 8))
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)  # type: ignore[arg-type]
+        for tensor, _ in map(tensors.__getitem__, names):
+            for region in pieces(tensor):
+                data = tensor[region].tobytes()
+                file.write(data)  # type: ignore[arg-type]
+                advance(len(data))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    with _errors_name(path):
+        # Reading ahead would fetch megabytes for each norm.
+        file = _file_system(path).open(str(path), "rb", cache_type="none") if is_remote(path) else path.open("rb")
+        with file:
+            yield file
+
+
+@contextmanager
+def _errors_name(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Qwen3VLError:
+        raise
+    except Exception as error:  # The clients of the hub and of the object stores share no exception class.
+        raise CheckpointError(f"Cannot read {path}: {' '.join(str(error).split())[:300]}") from error
+
+
+def _file_system(path: Path) -> Any:
+    return fsspec.filesystem(str(path).partition("://")[0] if is_remote(path) else "file")
+
+
+def _choose_shards(folder: Path, index: Path) -> list[Path]:
     """An index may be stale, so it only chooses among files. What they hold is read from their own headers."""
-    present = {path.name for path in folder.glob("*.safetensors") if not path.name.startswith(".")}
+    with _errors_name(folder):
+        files = {name.rpartition("/")[2] for name in _file_system(folder).ls(str(folder), detail=False)}
+    present = {name for name in files if name.endswith(".safetensors") and not name.startswith(".")}
     if "model.safetensors" in present:
         return [folder / "model.safetensors"]
-    listed = set(read_json(folder / INDEX).get("weight_map", {}).values()) if (folder / INDEX).exists() else set()
+    listed = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
     names = listed if listed and listed <= present else present
+    if not names and any(name.endswith(".gguf") for name in files):
+        raise CheckpointError(f"{folder} holds a GGUF model. Use the safetensors release of the same model.")
     if not names:
         raise CheckpointError(f"{folder} holds no .safetensors file. Download the checkpoint's weights into it.")
     for match in filter(None, (re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", name) for name in names)):

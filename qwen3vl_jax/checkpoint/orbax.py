@@ -1,0 +1,173 @@
+"""The converted folder's weights: one Orbax checkpoint of the parameter tree, and a manifest with the format version.
+
+Each leaf is a Zarr 3 array, as Orbax lays them out, and goes through Orbax's storage library, TensorStore. Orbax's own
+calls take whole leaves, cannot resume, and end a partial save by renaming it, which on a bucket copies the model.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+from etils.epath import Path
+
+from qwen3vl_jax.checkpoint.hub import is_remote
+from qwen3vl_jax.checkpoint.names import Parameter, parameters
+from qwen3vl_jax.checkpoint.stored import (
+    SCALE_SUFFIX,
+    Region,
+    Stored,
+    StoredWeights,
+    Tensor,
+    byte_count,
+    check_tensors,
+    pieces,
+)
+from qwen3vl_jax.config import Config, read_json
+from qwen3vl_jax.errors import CheckpointError
+
+FORMAT_VERSION = 1
+"""Raise it for any change that older releases would misread, and keep reading the older versions."""
+MANIFEST, PARAMS = "qwen3vl_jax.json", "params"
+
+_CHUNKS = {"experts": 128, "vocab": 128, "heads": 16, "mlp": 16, "embed": 8}
+"""The most chunks along each logical axis. A host reads only the chunks that its shards touch."""
+_WORKERS = 4
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise CheckpointError(
+            f"{folder} has format version {version}, and this release reads up to version {FORMAT_VERSION}. "
+            "Upgrade qwen3vl_jax, or convert the original checkpoint again."
+        )
+    return manifest
+
+
+def converted_weights(config: Config, folder: Path, manifest: dict[str, Any], block: int) -> StoredWeights:
+    store = _store(folder)
+    try:
+        arrays = {
+            name: _Array(folder, store, name, tuple(entry["shape"]), ts.dtype(entry["dtype"]).numpy_dtype)
+            for name, entry in manifest["arrays"].items()
+        }
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise CheckpointError(f"{folder / MANIFEST} is damaged. Copy or convert the checkpoint again.") from None
+    names = {each: ".".join(each.path) for each in parameters(config)}
+    check_tensors(arrays, {name: each.shape for each, name in names.items()}, str(folder), block)
+    return StoredWeights(
+        config, {each: Stored(arrays[name], arrays.get(name + SCALE_SUFFIX), block) for each, name in names.items()}
+    )
+
+
+@dataclass(frozen=True)
+class _Array:
+    folder: Path
+    store: Any
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @cached_property
+    def _opened(self) -> Any:
+        # By default a missing file would read as zeros.
+        spec: Any = {"driver": "zarr3", "fill_missing_data_reads": False}
+        return ts.open(spec, kvstore=self.store / f"{self.name}/", shape=self.shape, read=True).result()
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        with _storage_errors(f"Cannot read {self.name} in {self.folder}", "Copy or convert the checkpoint again."):
+            return self._opened[region].read().result()
+
+
+def write_params(folder: Path, tensors: list[tuple[Parameter, str, Tensor]], advance: Callable[[int], None]) -> None:
+    """Writes a file for each piece of a tensor. A file appears whole or not at all, so one that exists is skipped."""
+    store, arrays = _store(folder), {".".join(each.path) + suffix: tensor for each, suffix, tensor in tensors}
+    failure = f"Cannot write {folder}", "Run the same command again to resume."
+    with _storage_errors(*failure):
+        written = {key.decode() for key in store.list().result()}
+
+    def write(parameter: Parameter, suffix: str, tensor: Tensor) -> None:
+        name = ".".join(parameter.path) + suffix
+        chunk = [
+            size // math.gcd(size, _CHUNKS.get(axis or "", 1))
+            for axis, size in zip(parameter.axes, tensor.shape, strict=True)
+        ]
+        regions = pieces(tensor, chunk[0])
+        with _storage_errors(*failure):
+            array = _create(store / f"{name}/", tensor, [regions[0][0].stop, *tensor.shape[1:]], chunk)
+        for index, region in enumerate(regions):
+            if stopping:
+                return
+            if f"{name}/c/{index}" + "/0" * (len(region) - 1) not in written:
+                values = tensor[region]
+                with _storage_errors(*failure), ts.Transaction() as transaction:
+                    target = array.with_transaction(transaction)[region]
+                    target.write(values, can_reference_source_data_indefinitely=True).result()
+            advance(byte_count(tensor) // tensor.shape[0] * (region[0].stop - region[0].start))
+
+    stopping, pool = False, ThreadPoolExecutor(_WORKERS)
+    try:
+        for job in [pool.submit(write, *each) for each in tensors]:
+            job.result()
+    finally:
+        stopping = True
+        pool.shutdown(cancel_futures=True)
+    (folder / PARAMS / "_METADATA").write_text(json.dumps(_tree_metadata(list(arrays))))
+    (folder / PARAMS / "_CHECKPOINT_METADATA").write_text("{}")
+    (folder / PARAMS / "commit_success.txt").write_text("Orbax takes a folder without this file to be unfinished.\n")
+    listed = {name: {"shape": tensor.shape, "dtype": tensor.dtype.name} for name, tensor in arrays.items()}
+    (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "arrays": listed}))
+
+
+def _create(store: Any, tensor: Tensor, file_shape: list[int], chunk: list[int]) -> Any:
+    """Weights hardly compress, so they are stored plain, with a checksum on each chunk."""
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+    metadata = {
+        "shape": list(tensor.shape),
+        "data_type": tensor.dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": file_shape}},
+        "codecs": [{"name": "sharding_indexed", "configuration": {"chunk_shape": chunk, "codecs": codecs}}],
+    }
+    spec: Any = {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True}
+    return ts.open(spec, kvstore=store, create=True, open=True).result()
+
+
+def _tree_metadata(names: list[str]) -> dict[str, Any]:
+    """What Orbax writes for nested dicts of numpy arrays."""
+    leaves = {
+        str(tuple(name.split("."))): {
+            "key_metadata": [{"key": key, "key_type": 2} for key in name.split(".")],
+            "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+        }
+        for name in names
+    }
+    return {
+        "tree_metadata": leaves,
+        "use_ocdbt": False,
+        "use_zarr3": True,
+        "store_array_data_equal_to_fill_value": True,
+    }
+
+
+def _store(folder: Path) -> Any:
+    with _storage_errors(f"Cannot open {folder}", "Name a local folder or a gs:// path."):
+        if is_remote(folder):
+            return ts.KvStore.open(f"{folder / PARAMS}/").result()
+        return ts.KvStore.open({"driver": "file", "path": f"{(folder / PARAMS).resolve()}/"}).result()
+
+
+@contextmanager
+def _storage_errors(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        # TensorStore appends its whole specification and its source locations in brackets.
+        reason = str(error).partition(" [tensorstore_spec")[0].partition(" [source locations")[0]
+        raise CheckpointError(f"{what}: {reason}. {advice}") from error

@@ -1,0 +1,133 @@
+"""What every format comes down to: for each parameter, a tensor that can be read in parts, and any FP8 scales."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from qwen3vl_jax.checkpoint.names import Parameter
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.errors import CheckpointError
+
+Region = tuple[slice, ...]
+"""A box in a tensor: a start and a stop for every axis."""
+
+FP8_BLOCK = 128
+SCALE_SUFFIX = "_scale_inv"
+PIECE_BYTES = 64 << 20
+"""About how much of a tensor a copy holds at a time."""
+
+
+class Tensor(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, region: Region, /) -> np.ndarray: ...
+
+
+class Weights(Protocol):
+    """Somewhere to read parameters from, a part at a time."""
+
+    @property
+    def config(self) -> Config: ...
+
+    def read(self, parameter: Parameter, region: Region) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One parameter in its own axis order, and in the file's dtype."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    block: int = FP8_BLOCK
+
+    def read(self, region: Region) -> np.ndarray:
+        """FP8 is decoded to float32. The region may cut through a block."""
+        values = self.values[region]
+        if self.scales is None:
+            return values
+        rows, columns = (np.arange(part.start, part.stop) // self.block for part in region[-2:])
+        scales = self.scales[(*region[:-2], *whole(self.scales.shape[-2:]))]
+        # Looking the 256 codes up is several times faster than numpy's cast.
+        codes = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32)
+        decoded = np.empty(values.shape, np.float32)
+        for matrix in np.ndindex(values.shape[:-2]):
+            np.multiply(codes[values[matrix].view(np.uint8)], scales[matrix][:, columns][rows], out=decoded[matrix])
+        return decoded
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    config: Config
+    stored: Mapping[Parameter, Stored]
+
+    def read(self, parameter: Parameter, region: Region) -> np.ndarray:
+        return self.stored[parameter].read(region)
+
+    def tensors(self, dtype: Any = None) -> list[tuple[Parameter, str, Tensor]]:
+        """What a copy must write, each with the suffix of its name. A `dtype` decodes FP8, and leaves no scales."""
+        if dtype:
+            return [(each, "", _Cast(stored, np.dtype(dtype))) for each, stored in self.stored.items()]
+        return [
+            (each, suffix, tensor)
+            for each, stored in self.stored.items()
+            for suffix, tensor in (("", stored.values), (SCALE_SUFFIX, stored.scales))
+            if tensor is not None
+        ]
+
+
+@dataclass(frozen=True)
+class _Cast:
+    stored: Stored
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.values.shape
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        return self.stored.read(region).astype(self.dtype, copy=False)
+
+
+def whole(shape: tuple[int, ...]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
+def byte_count(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def pieces(tensor: Tensor, multiple: int = 1) -> list[Region]:
+    """Cuts the first axis into runs of about `PIECE_BYTES`, each a multiple of `multiple` rows."""
+    rows = tensor.shape[0]
+    step = max(1, PIECE_BYTES * rows // byte_count(tensor) // multiple) * multiple
+    return [(slice(row, min(row + step, rows)), *whole(tensor.shape[1:])) for row in range(0, rows, step)]
+
+
+def check_tensors(
+    tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], source: str, block: int
+) -> None:
+    """The tensors must be exactly those of `shapes`, and a scale for each that is FP8."""
+    expected = dict(shapes)
+    for name, shape in shapes.items():
+        if name in tensors and tensors[name].dtype.itemsize == 1:
+            expected[name + SCALE_SUFFIX] = (*shape[:-2], *(-(-size // block) for size in shape[-2:]))
+    advice = "Take the weights and config.json from the same checkpoint."
+    if missing := expected.keys() - tensors.keys():
+        raise CheckpointError(f"{source} lacks {_some(missing)}, which its config.json calls for. {advice}")
+    if unused := tensors.keys() - expected.keys():
+        raise CheckpointError(f"{source} holds {_some(unused)}, for which its config.json has no use. {advice}")
+    for name, shape in expected.items():
+        if (actual := tuple(tensors[name].shape)) != shape:
+            raise CheckpointError(f"{name} in {source} has shape {actual}, but config.json calls for {shape}. {advice}")
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -1,0 +1,40 @@
+"""`qwen3vl convert` and `qwen3vl export`: a checkpoint into a converted folder, and back."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from qwen3vl_jax.cli.options import Revision, progress_bar, stderr
+
+Source = Annotated[str, Argument(help="A hub id, a safetensors folder or a converted folder.")]
+Destination = Annotated[str, Argument(help="A new folder, local or gs://. An interrupted run resumes in it.")]
+Dtype = Annotated[str | None, Option(help="bfloat16 or float32, which decodes FP8. By default every bit is kept.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the checkpoint that DEST holds.")]
+
+
+def convert(
+    source: Source, dest: Destination, revision: Revision = None, dtype: Dtype = None, overwrite: Overwrite = False
+) -> None:
+    """Write a checkpoint as a self-contained Orbax folder that loads onto any mesh."""
+    from qwen3vl_jax.checkpoint.convert import convert
+
+    with progress_bar("Converting") as progress:
+        convert(source, dest, revision=revision, dtype=dtype, overwrite=overwrite, progress=progress)
+    stderr.print(f"Wrote {dest}. Use it with --model {dest}")
+
+
+def export(
+    source: Source,
+    dest: Destination,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    overwrite: Overwrite = False,
+    shard_gb: Annotated[float, Option(min=0, help="The size of a file, unless one tensor is larger.")] = 5,
+) -> None:
+    """Write a checkpoint as safetensors in the released layout, for transformers and others."""
+    from qwen3vl_jax.checkpoint.convert import export
+
+    with progress_bar("Exporting") as progress:
+        size = int(shard_gb * 1e9)
+        export(source, dest, revision=revision, dtype=dtype, overwrite=overwrite, progress=progress, shard_bytes=size)
+    stderr.print(f"Wrote {dest}.")

@@ -1,0 +1,1 @@
+"""Compares a checkpoint with transformers, stage by stage. Only `reference` needs torch."""

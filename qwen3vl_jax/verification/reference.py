@@ -1,0 +1,100 @@
+"""The same stages from transformers, on the CPU."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision  # noqa: F401  The processors need it, and transformers would say so only after the long steps.
+import transformers
+from PIL.Image import Image
+from safetensors.torch import load_file
+
+from qwen3vl_jax.checkpoint.safetensors import read_folder
+from qwen3vl_jax.checkpoint.stored import FP8_BLOCK, SCALE_SUFFIX
+from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.verification.stages import Stages
+
+
+class Reference:
+    """Takes a local folder in the released layout."""
+
+    def __init__(self, folder: Path, dtype: str) -> None:
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.model = load_model(folder, dtype)
+
+    def input_stages(self, picture: Image, question: str, max_pixels: int) -> tuple[Stages, dict[str, Any]]:
+        """Also returns the model's inputs."""
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+        text = self.processor.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        least = min(self.processor.image_processor.size["shortest_edge"], max_pixels)
+        size = {"shortest_edge": least, "longest_edge": max_pixels}
+        inputs = dict(self.processor(text=[text], images=[picture], size=size, return_tensors="pt"))
+        positions, _ = self.model.model.get_rope_index(**inputs)
+        stages = {
+            "token ids": inputs["input_ids"].T,
+            "pixels": inputs["pixel_values"],
+            "positions": positions[:, 0].T,
+        }
+        return {name: value.numpy() for name, value in stages.items()}, inputs
+
+    def model_stages(self, inputs: dict[str, Any], pixels: np.ndarray, reply: Sequence[int]) -> tuple[Stages, Any]:
+        """Runs on our pixels, so that resizing does not blur what follows, and with our reply after the prompt.
+
+        Also returns the logits from which each token of the reply was chosen.
+        """
+        length, given = inputs["input_ids"].shape[1], torch.tensor([reply[:-1]], dtype=torch.long)
+        inputs = {
+            "input_ids": torch.cat([inputs["input_ids"], given], 1),
+            "mm_token_type_ids": torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, given.shape[1])),
+            "pixel_values": torch.tensor(pixels),
+            "image_grid_thw": inputs["image_grid_thw"],
+        }
+        stages: Stages = {}
+
+        def keep(stage: str, pick: Callable, _: Any, *values: Any) -> None:
+            value = pick(*values).float().numpy()
+            stages[stage] = (value[0, :length] if value.ndim == 3 else value).copy()
+
+        visual, text = self.model.model.visual, self.model.model.language_model
+        outputs = {
+            **{f"vision block {i}": block for i, block in enumerate(visual.blocks)},
+            **{f"deepstack merger {i}": merger for i, merger in enumerate(visual.deepstack_merger_list)},
+            **{"merger": visual.merger, "final norm": text.norm, "logits": self.model.lm_head},
+        }
+        # DeepStack is added between their layers and inside ours, so a layer's result is taken where it is next used.
+        users = {f"decoder layer {i}": user for i, user in enumerate([*text.layers[1:], text.norm])}
+        for stage, module in outputs.items():
+            module.register_forward_hook(partial(keep, stage, lambda _, output: output))
+        for stage, module in {"patch embedding": visual.blocks[0], **users}.items():
+            module.register_forward_pre_hook(partial(keep, stage, lambda arguments: arguments[0]))
+        with torch.no_grad():
+            return stages, self.model(**inputs).logits[0, length - 1 :].float().numpy()
+
+
+def load_model(folder: Path, dtype: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    family = getattr(transformers, f"Qwen3VL{'Moe' * (config.model_type == 'qwen3_vl_moe')}ForConditionalGeneration")
+    source: dict[str, Any] = {"pretrained_model_name_or_path": folder}
+    if quantization := json.loads((folder / "config.json").read_bytes()).get("quantization_config"):
+        del config.quantization_config
+        block = (quantization.get("weight_block_size") or [FP8_BLOCK])[0]
+        source = {"pretrained_model_name_or_path": None, "state_dict": _decoded(folder, block, dtype)}
+    model, report = family.from_pretrained(**source, config=config, dtype=dtype, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise CheckpointError(f"transformers finds no {missing[0]} in {folder}. Verify its `qwen3vl export` instead.")
+    return model.eval()
+
+
+def _decoded(folder: Path, block: int, dtype: str) -> dict[str, Any]:
+    """Decodes FP8 apart from our loader, so that the comparison covers that too."""
+    files = {str(tensor.path) for tensor in read_folder(folder).values()}  # type: ignore[arg-type]
+    tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    for name in [name for name in tensors if name + SCALE_SUFFIX in tensors]:
+        rows, columns = tensors[name].shape[-2:]
+        scales = tensors.pop(name + SCALE_SUFFIX).repeat_interleave(block, -2).repeat_interleave(block, -1)
+        tensors[name] = (tensors[name].float() * scales[..., :rows, :columns]).to(getattr(torch, dtype))
+    return tensors

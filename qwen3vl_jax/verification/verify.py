@@ -1,0 +1,96 @@
+"""Runs the engine, then the plain modules, then transformers, with one copy of the model in memory at a time."""
+
+import gc
+import pathlib
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+from PIL import Image, ImageDraw
+
+from qwen3vl_jax.api import load, user_turn
+from qwen3vl_jax.checkpoint.convert import export
+from qwen3vl_jax.checkpoint.folder import open_weights
+from qwen3vl_jax.checkpoint.hub import is_remote, locate
+from qwen3vl_jax.checkpoint.orbax import MANIFEST
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import MediaOptions, Processor, load_image
+from qwen3vl_jax.verification.reference import Reference
+from qwen3vl_jax.verification.stages import TOLERANCE, Comparison, compare, input_stages, model_stages
+
+REPLY_TOKENS, TOP = 9, 5
+
+
+def verify(
+    model: str,
+    *,
+    revision: str | None = None,
+    reference: str | None = None,
+    image: str | None = None,
+    question: str = "Describe this picture.",
+    max_pixels: int = 512 * 512,
+    dtype: str = "float32",
+    tolerance: float | None = None,
+    say: Callable[[str], None] = lambda _: None,
+    **engine: Any,
+) -> list[Comparison]:
+    """`reference` is the checkpoint for transformers, if not the same one. The other keywords are those of `load`."""
+    if dtype not in TOLERANCE:
+        raise InputError(f"The dtype {dtype!r} is not one of {' and '.join(TOLERANCE)}.")
+    tolerance = TOLERANCE[dtype] if tolerance is None else tolerance
+    picture = load_image(image) if image else _sample_picture()
+    folder = locate(model, revision)
+    other = locate(reference, revision) if reference else folder
+    if open_weights(other).config != (weights := open_weights(folder)).config:
+        raise InputError(f"The config.json of {reference} describes another model than that of {model}.")
+    processor = Processor.from_folder(folder)
+    prompt = processor(user_turn(question, [picture]), options=MediaOptions(max_pixels=max_pixels))
+
+    say("Running the engine.")
+    limits = {"max_num_seqs": 1, "max_model_len": len(prompt.token_ids) + REPLY_TOKENS + 1}
+    loaded = load(folder, dtype=dtype, processor=processor, **limits | engine)
+    greedy = {"temperature": 0, "max_new_tokens": REPLY_TOKENS, "ignore_eos": True}
+    reply, mesh = loaded.generate(prompt, top_logprobs=TOP, **greedy), loaded.engine.steps.mesh
+    del loaded
+    gc.collect()
+    say("Running the modules.")
+    our_inputs, ours = input_stages(processor, prompt), model_stages(weights, processor, prompt, mesh, dtype)
+
+    say("Running transformers.")
+    with _for_transformers(other) as released:
+        theirs = Reference(released, dtype)
+        their_inputs, inputs = theirs.input_stages(picture, question, max_pixels)
+        results = list(compare(our_inputs, their_inputs, tolerance))
+        if any(np.isinf(each.error) for each in results):
+            return results  # With other lengths, no later stage can be lined up.
+        stages, logits = theirs.model_stages(inputs, our_inputs["pixels"], reply.token_ids)
+    likeliest = np.array([list(top) for top in reply.top_logprobs])
+    expected = np.take_along_axis(logits, likeliest, 1) - np.logaddexp.reduce(logits, 1, np.float64, keepdims=True)
+    actual = np.array([list(top.values()) for top in reply.top_logprobs])
+    for stage, rows in (("engine prefill", slice(1)), ("engine decode", slice(1, None))):
+        ours[stage], stages[stage] = actual[rows], expected[rows]
+    return [*results, *compare(ours, stages, tolerance)]
+
+
+@contextmanager
+def _for_transformers(folder: Path) -> Iterator[pathlib.Path]:
+    """It reads neither Orbax nor buckets."""
+    if not is_remote(folder) and not (folder / MANIFEST).exists():
+        yield pathlib.Path(folder)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        export(folder, scratch)
+        yield pathlib.Path(scratch)
+
+
+def _sample_picture() -> Image.Image:
+    """Not square, and with no two patches alike, so that a swapped axis shows."""
+    rows, columns = np.indices((224, 320))
+    picture = Image.fromarray(np.stack([rows, columns * 3 // 4, 255 - rows // 2], -1).astype(np.uint8))
+    draw = ImageDraw.Draw(picture)
+    draw.ellipse((30, 40, 130, 140), fill="red")
+    draw.rectangle((190, 110, 290, 200), fill="yellow")
+    return picture
