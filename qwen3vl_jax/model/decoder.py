@@ -83,9 +83,8 @@ class Attention(nn.Module):
     def __call__(self, x: Float[Array, "tokens hidden"], rotate: Rotation, attend: Callable) -> tuple[Array, Any]:
         config, head_dim = self.config, self.config.head_dim
         if self.has_variable("params", "qkv_proj"):
-            q, k, v = jnp.split(
-                project(x, self.get_variable("params", "qkv_proj")), [-2 * head_dim, -head_dim], axis=-1
-            )
+            fused = project(x, self.get_variable("params", "qkv_proj"))
+            q, k, v = jnp.split(fused, [fused.shape[-1] - 2 * head_dim, fused.shape[-1] - head_dim], axis=-1)
         else:
             q = Linear(("heads", config.num_heads * head_dim), name="q_proj")(x)
             k = Linear(("heads", config.num_kv_heads * head_dim), name="k_proj")(x)
