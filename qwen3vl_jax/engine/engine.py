@@ -69,7 +69,9 @@ class Engine:
             for index in range(sampling.n)
         ]
         for sequence in sequences:
-            reply = ReplyStream(self.tokenizer, prompt.token_ids, sampling.stop, sampling.skip_special_tokens)
+            reply = ReplyStream(
+                self.tokenizer, prompt.token_ids, sampling.stop, sampling.skip_special_tokens, sampling.split_reasoning
+            )
             self._active[sequence.generation] = sequence, reply
             self._constrained += sequence.constraint is not None
             self.scheduler.add(sequence)

@@ -47,6 +47,8 @@ class Sampling:
     n: int = 1
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    split_reasoning: bool = True
+    """False leaves the reasoning and its tags in the text."""
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
     prompt_logprobs: bool = False

@@ -20,6 +20,10 @@ class _Section:
         self._held = ""
         self._newlines = 0
 
+    def continue_from(self, data: bytes) -> None:
+        """If `data` ends in part of a character, the first tokens complete it."""
+        self._decoder.decode(data)
+
     def add(self, data: bytes, final: bool = False) -> str:
         text = self._held + self._decoder.decode(data, final)
         if self.trim_start:
@@ -60,6 +64,7 @@ class ReplyStream:
     """The text of one reply. The pieces that `push` and `flush` return join up to `reasoning` and `text`.
 
     The think tags and the newlines beside them belong to neither. A stop string ends the reply in either.
+    Without `split_reasoning` the tags are ordinary text, and everything is the answer.
     """
 
     def __init__(
@@ -68,10 +73,13 @@ class ReplyStream:
         prompt_token_ids: Sequence[int] | np.ndarray,
         stop: str | Iterable[str] = (),
         skip_special_tokens: bool = True,
+        split_reasoning: bool = True,
     ) -> None:
         self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
         self._stop = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
-        self._open, self._close = tokenizer.token_id("<think>"), tokenizer.token_id("</think>")
+        self._open, self._close = (
+            tokenizer.token_id(tag) if split_reasoning else None for tag in ("<think>", "</think>")
+        )
         self._section = self._answer = _Section(self._stop)
         self._reasoning: _Section | None = None
         self._blank = True
@@ -86,6 +94,7 @@ class ReplyStream:
                 self._section = self._reasoning = _Section(self._stop, trim_start=at_tag, trim_end=True)
             else:
                 self._section = self._answer = _Section(self._stop, trim_start=at_tag)
+        self._section.continue_from(b"".join(map(tokenizer.token_bytes, prompt[-3:].tolist())))
 
     @property
     def stopped(self) -> bool:

@@ -96,3 +96,17 @@ def test_a_stop_string_in_the_reasoning_ends_the_reply(tokenizer):
 def test_the_closing_tag_may_be_a_stop_string(tokenizer):
     stream = run(tokenizer, THINKING, tokenizer.encode("Hm.\n</think>Yes."), stop=["</think>"])
     assert (stream.reasoning, stream.text, stream.stopped) == ("Hm.", "", True)
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_resumed_reply_completes_the_character_that_was_cut(tokenizer, cut):
+    ids = tokenizer.encode("🙂!")
+    stream = ReplyStream(tokenizer, tokenizer.encode(INSTRUCT) + ids[:cut])
+    assert "".join(stream.push(token)[1] for token in ids[cut:]) == "🙂!"
+
+
+def test_unsplit_reasoning_stays_in_the_text_with_its_tags(tokenizer):
+    reply = "Hm.\n</think>\n\nYes."
+    for prompt, text in ((THINKING, reply), (INSTRUCT, "<think>\n" + reply)):
+        stream = run(tokenizer, prompt, tokenizer.encode(text), split_reasoning=False)
+        assert (stream.reasoning, stream.text) == (None, text)
