@@ -59,7 +59,7 @@ def choose_dtype(choice: Any, config: Config, mesh: Mesh, kernels: str) -> Any:
         return jnp.dtype(choice)
     if mesh.devices.flat[0].platform != "cpu" or kernels == "gpu":
         return jnp.dtype(jnp.bfloat16)
-    fits = 4 * sum(math.prod(each.shape) for each in parameters(config)) < 0.6 * _host_memory()
+    fits = 4 * sum(math.prod(each.shape) for each in parameters(config)) < 0.6 * host_memory()
     return jnp.dtype(jnp.float32 if least(mesh, [fits])[0] else jnp.bfloat16)
 
 
@@ -82,7 +82,7 @@ def make_steps(
     dtype = choose_dtype(dtype, config, mesh, kernels)
     packing = Packing(config, mesh, dtype, stacked=platform != "cpu" if scan_layers is None else scan_layers)
     free, weights = _free_bytes(mesh), device_bytes(packing.shapes)
-    held, room = (weights * len(mesh.local_devices), _host_memory()) if free is None else (weights, free)
+    held, room = (weights * len(mesh.local_devices), host_memory()) if free is None else (weights, free)
     if held >= room:
         raise SetupError(
             f"On the mesh {format_mesh(mesh.shape)} the {dtype} weights take {held / 2**30:.1f} GiB of the "
@@ -108,5 +108,5 @@ def _free_bytes(mesh: Mesh) -> int | None:
     return least(mesh, [min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) >> 20])[0] << 20
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

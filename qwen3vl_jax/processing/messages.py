@@ -147,15 +147,16 @@ def read_messages(path: str | os.PathLike[str]) -> list[Message]:
         normalise(messages)
     for message in messages:
         if isinstance(message.get("content"), list):
-            message["content"] = [_beside(file.parent, p) if isinstance(p, dict) else p for p in message["content"]]
+            message["content"] = [beside(file.parent, p) if isinstance(p, dict) else p for p in message["content"]]
     return messages
 
 
-def _beside(folder: Path, value: Any) -> Any:
+def beside(folder: Path, value: Any) -> Any:
+    """A source or a message's part, with its relative paths moved into the folder if the files are there."""
     if isinstance(value, dict):
-        return {key: _beside(folder, item) if key in _SOURCE_KEYS else item for key, item in value.items()}
+        return {key: beside(folder, item) if key in _SOURCE_KEYS else item for key, item in value.items()}
     if isinstance(value, list):
-        return [_beside(folder, item) for item in value]
+        return [beside(folder, item) for item in value]
     if isinstance(value, str) and "://" not in value and not pathlib.Path(value).is_absolute():
         with suppress(OSError, ValueError):
             if not value.startswith("data:") and (folder / value).exists():
