@@ -1,0 +1,118 @@
+"""`qwen3vl serve`: the model behind OpenAI's HTTP API."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from qwen3vl_jax.cli.options import ModelFlags, needs_extra, stderr
+from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.serving.settings import MediaPolicy, Settings
+
+if TYPE_CHECKING:
+    from qwen3vl_jax.api import Model
+    from qwen3vl_jax.processing import MediaOptions
+
+
+def _media(text: str, **checks: Any) -> Any:
+    return Option(help=text, rich_help_panel="Media", **checks)
+
+
+@dataclass(frozen=True)
+class MediaFlags:
+    limit_mm_per_prompt: Annotated[str, _media('Such as {"image": 100, "video": 100}.')] = "{}"
+    mm_processor_kwargs: Annotated[str, _media('Default budgets, such as {"max_pixels": 1003520, "fps": 1}.')] = "{}"
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        _media("Download only from these hosts, public or not; * is any public one. Repeat it, or use commas."),
+    ] = None
+    allowed_local_media_path: Annotated[
+        Path | None, _media("Let requests name files under this folder.", exists=True, file_okay=False)
+    ] = None
+    max_download_bytes: Annotated[int, _media("Of one request's URLs together.", min=0)] = (
+        MediaPolicy.max_download_bytes
+    )
+    max_download_seconds: Annotated[float, _media("Likewise.", min=0)] = MediaPolicy.max_download_seconds
+
+    def budgets(self) -> "MediaOptions":
+        from qwen3vl_jax.processing import MediaOptions
+        from qwen3vl_jax.processing.sources import named
+
+        with named("--mm-processor-kwargs"):
+            return MediaOptions.from_dict(_json_object("--mm-processor-kwargs", self.mm_processor_kwargs))
+
+    def policy(self) -> MediaPolicy:
+        counts = _json_object("--limit-mm-per-prompt", self.limit_mm_per_prompt)
+        # vLLM also takes {"image": {"count": 4, "width": ...}}, where the rest is a hint for its profiler.
+        counts = {kind: each.get("count") if isinstance(each, dict) else each for kind, each in counts.items()}
+        for kind, count in counts.items():
+            if kind not in ("image", "video", "audio") or not isinstance(count, int) or count < 0:
+                raise SetupError(f"--limit-mm-per-prompt takes counts for image and video, not {kind}: {count!r}.")
+        domains = tuple(" ".join(self.allowed_media_domains or ()).replace(",", " ").split())
+        for domain in domains:
+            if "/" in domain or domain.count(":") == 1 or ("*" in domain and domain != "*"):
+                raise SetupError(
+                    f"--allowed-media-domains takes whole host names with no port or scheme, not {domain}."
+                )
+        folder = self.allowed_local_media_path
+        return MediaPolicy(domains, folder, counts, self.max_download_bytes, self.max_download_seconds)
+
+
+def serve(
+    flags: ModelFlags,
+    media: MediaFlags,
+    host: Annotated[str, Option(help="0.0.0.0 serves other machines too.")] = Settings.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = Settings.port,
+    metrics_port: Annotated[int | None, Option(min=0, max=65535, help="Serve /metrics on this port too.")] = None,
+    api_key: Annotated[
+        list[str] | None, Option(envvar="QWEN3VL_API_KEY", help="A bearer token that /v1 requires. May be repeated.")
+    ] = None,
+    served_model_name: Annotated[str | None, Option(help="The name in responses. By default, --model.")] = None,
+    tensor_parallel_size: Annotated[
+        int | None, Option("--tensor-parallel-size", "-tp", min=1, help="Short for --mesh tensor=N.")
+    ] = None,
+    max_concurrency: Annotated[
+        int, Option(min=1, help="Requests running or queued, beyond which the answer is 429.")
+    ] = Settings.max_concurrency,
+    max_body_bytes: Annotated[int, Option(min=1, help="Beyond this the answer is 413.")] = Settings.max_body_bytes,
+) -> None:
+    """Serve OpenAI's chat and completions API."""
+    if flags.coordinator or flags.num_processes or flags.process_id:
+        raise SetupError("A server uses the devices of one host. Start one on each host, without --coordinator.")
+    if tensor_parallel_size and flags.mesh:
+        raise SetupError("--tensor-parallel-size and --mesh both choose the mesh. Give only one.")
+    if tensor_parallel_size:
+        flags = replace(flags, mesh=f"tensor={tensor_parallel_size}")
+    keys = tuple(key.strip() for key in api_key or ())
+    if not all(keys):
+        raise SetupError("--api-key is empty. Give a key, or leave the flag out to accept every client.")
+    name = served_model_name or flags.model
+    settings = Settings(name, host, port, metrics_port, keys, max_concurrency, max_body_bytes, media.policy())
+    budgets = media.budgets()
+    with needs_extra("serve"):
+        from qwen3vl_jax.serving.server import run
+    if not run(settings, lambda: _load(flags, budgets), stderr.print):
+        raise Exit(1)
+
+
+def _load(flags: ModelFlags, budgets: "MediaOptions") -> "Model":
+    from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, locate
+    from qwen3vl_jax.processing import Processor
+
+    own = Processor.from_folder(locate(flags.model, flags.revision, SETTINGS_FILES))
+    # As the processor's defaults, the budgets also decide the largest picture for which the engine compiles.
+    settings = replace(own.settings, options=own.settings.options.overridden_by(budgets))
+    flags.start_jax()
+    return flags.load(processor=Processor(own.config, own.tokenizer, settings))
+
+
+def _json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise SetupError(f"{flag} takes a JSON object, not {text!r}. Put it in single quotes, and its keys in double.")
+    return value

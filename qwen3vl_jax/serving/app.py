@@ -1,0 +1,178 @@
+"""The routes, and the life of one request: admitted, read, prepared, answered, and dropped if its client leaves."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from qwen3vl_jax.errors import Qwen3VLError
+from qwen3vl_jax.serving.errors import RequestError, describe_error
+from qwen3vl_jax.serving.jobs import Intake
+from qwen3vl_jax.serving.metrics import Metrics
+from qwen3vl_jax.serving.responses import Answer, event, to_json
+from qwen3vl_jax.serving.settings import Settings
+from qwen3vl_jax.serving.worker import Worker
+
+log = logging.getLogger(__name__)
+
+MAX_SILENT_SECONDS = 30
+"""In the middle of a body. Otherwise a client that stalls would keep its place, and hold up a shutdown."""
+
+
+class Service:
+    """What the routes share. It exists before the model does, so that the port answers while that loads."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.metrics = settings, Metrics()
+        self.worker = Worker(self.metrics)
+        self.intake: Future[Intake] = Future()
+        """Set once the model is warm."""
+        # So that a request which gives up waiting does not cancel it for the others.
+        self.intake.set_running_or_notify_cancel()
+        self._in_progress = 0
+        self.metrics.in_progress.set_function(lambda: self._in_progress)
+
+    async def authorise(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        token, keys = given.strip().encode("latin-1"), self.settings.api_keys
+        if keys and not (scheme.lower() == "bearer" and any(secrets.compare_digest(token, k.encode()) for k in keys)):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise RequestError(401, message, "invalid_api_key")
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        if self._in_progress >= self.settings.max_concurrency:
+            message = f"{self._in_progress} requests are in progress, which is --max-concurrency. Try again shortly."
+            raise RequestError(429, message, "rate_limit_exceeded")
+        self._in_progress += 1
+        try:
+            yield
+        finally:
+            self._in_progress -= 1
+
+    def report(self, error: Exception) -> tuple[int, dict[str, Any]]:
+        status, body = describe_error(error)
+        self.metrics.errors.labels(status).inc()
+        return status, body
+
+
+@dataclass
+class _Completions:
+    """Plain ASGI and not a handler that returns a response, so that one block spans the request to its last byte."""
+
+    service: Service
+    is_chat: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, arrived = Request(scope, receive), time.monotonic()
+        await self.service.authorise(request)
+        with self.service.admit(), suppress(ClientDisconnect):
+            data = await _read(request, self.service.settings.max_body_bytes)
+            await _while_connected(receive, self._answer(request, data, arrived, send))
+
+    async def _answer(self, request: Request, data: bytes, arrived: float, send: Send) -> None:
+        service = self.service
+        intake = service.intake.result() if service.intake.done() else await asyncio.wrap_future(service.intake)
+        body, jobs = await (intake.chat(data) if self.is_chat else intake.completion(data))
+        answer = Answer(body, intake.tokenizer, service.settings.model_name)
+        with service.worker.submit(jobs, arrived) as tokens:
+            if body.stream:
+                await self._stream(answer.events(tokens), send)
+            else:
+                await _json(await answer.whole(tokens))(request.scope, request.receive, send)
+
+    async def _stream(self, events: AsyncIterator[bytes], send: Send) -> None:
+        # The last header asks nginx not to hold the events back.
+        headers = {b"content-type": b"text/event-stream", b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
+        await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
+        last = b""
+        try:
+            async for data in events:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        except Exception as error:
+            if not isinstance(error, Qwen3VLError):
+                log.exception("A stream failed.")
+            last = event(self.service.report(error)[1])
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    def check(size: int) -> None:
+        if size > limit:
+            message = f"The body is over the limit of {limit:,} bytes. Send media by URL, or raise --max-body-bytes."
+            raise RequestError(413, message, "request_too_large")
+
+    check(int(request.headers.get("content-length", 0)))
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(MAX_SILENT_SECONDS) as deadline:
+            async for chunk in request.stream():
+                check(size := size + len(chunk))
+                chunks.append(chunk)
+                deadline.reschedule(asyncio.get_running_loop().time() + MAX_SILENT_SECONDS)
+    except TimeoutError:
+        raise RequestError(408, f"The body stopped arriving for {MAX_SILENT_SECONDS} s. Send it again.") from None
+    return b"".join(chunks)
+
+
+async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Once the body is read, the only message left is that the client has gone."""
+    working, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((working, gone), return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        gone.cancel()
+
+
+def _json(value: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def make_app(service: Service) -> FastAPI:
+    app, started = FastAPI(openapi_url=None), int(time.time())
+    for path, is_chat in (("/v1/chat/completions", True), ("/v1/completions", False)):
+        app.add_route(path, _Completions(service, is_chat), ["POST"])  # type: ignore[arg-type]
+
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(service.authorise)])
+    async def model() -> dict[str, Any]:
+        length = service.intake.result().max_model_len if service.intake.done() else None
+        card = {"id": service.settings.model_name, "object": "model", "created": started, "owned_by": "qwen3vl_jax"}
+        return card | {"root": service.settings.model_name, "max_model_len": length}
+
+    @app.get("/v1/models", dependencies=[Depends(service.authorise)])
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model()]}
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if service.intake.done() and not service.worker.failed:
+            return Response()
+        reason = "The engine has failed." if service.worker.failed else "The model is loading or compiling."
+        return _json(describe_error(RequestError(503, reason))[1], 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        status, body = service.report(error)
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+        return _json(body, status, getattr(error, "headers", headers))
+
+    for kind in (Qwen3VLError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    return app

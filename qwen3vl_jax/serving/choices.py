@@ -1,0 +1,149 @@
+"""One choice of a response. The whole form is joined from the streamed pieces, so the two cannot differ."""
+
+import codecs
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from qwen3vl_jax.processing import Tokenizer
+from qwen3vl_jax.serving.protocol import ChatBody, CompletionBody
+from qwen3vl_jax.serving.tool_calls import CLOSE, OPEN, CallParser
+from qwen3vl_jax.serving.worker import Token
+
+Json = dict[str, Any]
+
+
+class ChatChoice:
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
+        self._body, self._tokenizer = body, tokenizer
+        self._parser = CallParser() if body.tools and body.tool_choice != "none" else None
+        self._calls = 0
+        if self._parser:
+            # A resumed reply may be in the middle of a call.
+            _, tag, rest = tokenizer.decode(body.completion_token_ids).rpartition("</think>")[2].rpartition(OPEN)
+            self._parser.push(tag + rest if tag and CLOSE not in rest else "")
+
+    def pieces(self, token: Token) -> Iterator[Json]:
+        """The role comes with the first token and not before, since benchmarks time the first chunk."""
+        ids = self._body.return_token_ids
+        if token.place == 0:
+            prompt_ids = token.generation.prompt_token_ids if ids else None
+            delta = {"role": "assistant", **_message("", None, prompt_ids, None)}
+            yield {"index": token.choice, "delta": delta, "logprobs": None, "finish_reason": None}
+        text, calls = self._split(token)
+        delta = _message(text, token.reasoning or None, None, [token.id] if ids else None)
+        yield {
+            "index": token.choice,
+            "delta": delta | ({"tool_calls": calls} if calls else {}),
+            "logprobs": {"content": [self._logprobs(token)], "refusal": None} if self._body.logprobs else None,
+            "finish_reason": "tool_calls" if token.finish_reason == "stop" and self._calls else token.finish_reason,
+            **({"token_ids": [token.id]} if ids else {}),
+        }
+
+    def join(self, pieces: list[Json]) -> Json:
+        first, *deltas = (piece["delta"] for piece in pieces)
+        calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
+        text = "".join(delta["content"] for delta in deltas)
+        reasoning = "".join(delta["reasoning_content"] or "" for delta in deltas)
+        ids = [delta["completion_token_ids"][0] for delta in deltas] if self._body.return_token_ids else None
+        message = _message(None if calls and not text else text, reasoning or None, first["prompt_token_ids"], ids)
+        if calls:
+            message["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
+        logprobs = [piece["logprobs"]["content"][0] for piece in pieces if piece["logprobs"]]
+        return {
+            "index": pieces[0]["index"],
+            "message": {"role": "assistant", "refusal": None, **message},
+            "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
+            "finish_reason": pieces[-1]["finish_reason"],
+            **({"token_ids": ids} if ids else {}),
+        }
+
+    def _split(self, token: Token) -> tuple[str, list[Json]]:
+        if not self._parser:
+            return token.text, []
+        text, found = self._parser.push(token.text, final=token.finish_reason is not None)
+        if not self._body.parallel_tool_calls:
+            found = found[: 1 - self._calls]
+        calls = [
+            {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
+            for index, call in enumerate(found, self._calls)
+        ]
+        self._calls += len(calls)
+        return text, calls
+
+    def _logprobs(self, token: Token) -> Json:
+        def entry(token_id: int, logprob: float) -> Json:
+            data = self._tokenizer.token_bytes(token_id)
+            return {"token": _spell(data), "logprob": _finite(logprob), "bytes": list(data)}
+
+        top = token.generation.top_logprobs[token.place] if self._body.top_logprobs else {}
+        chosen = entry(token.id, token.generation.logprobs[token.place])
+        return chosen | {"top_logprobs": [entry(*each) for each in top.items()]}
+
+
+def _message(text: str | None, reasoning: str | None, prompt_ids: list[int] | None, ids: list[int] | None) -> Json:
+    # Newer versions of vLLM call the reasoning by the shorter name.
+    texts = {"content": text, "reasoning_content": reasoning, "reasoning": reasoning}
+    return texts | {"prompt_token_ids": prompt_ids, "completion_token_ids": ids}
+
+
+class CompletionChoice:
+    def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
+        self._body, self._tokenizer = body, tokenizer
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._offset = 0
+
+    def pieces(self, token: Token) -> Iterator[Json]:
+        body, generation = self._body, token.generation
+        echoed = generation.prompt_token_ids if body.echo and token.place == 0 else []
+        ids = [token.id] if body.return_token_ids else None
+        yield {
+            "index": token.choice,
+            "text": self._tokenizer.decode(echoed, skip_special_tokens=False) + token.text,
+            "logprobs": None if body.logprobs is None else self._logprobs(token, echoed),
+            "finish_reason": token.finish_reason,
+            "prompt_token_ids": generation.prompt_token_ids if ids and token.place == 0 else None,
+            "completion_token_ids": ids,
+            "token_ids": ids,
+        }
+
+    def join(self, pieces: list[Json]) -> Json:
+        whole = pieces[0] | {"text": "".join(piece["text"] for piece in pieces)}
+        if whole["token_ids"]:
+            whole["completion_token_ids"] = whole["token_ids"] = [piece["token_ids"][0] for piece in pieces]
+        if columns := whole["logprobs"]:
+            whole["logprobs"] = {key: [each for piece in pieces for each in piece["logprobs"][key]] for key in columns}
+        return whole | {"finish_reason": pieces[-1]["finish_reason"]}
+
+    def _logprobs(self, token: Token, echoed: list[int]) -> Json:
+        generation, wants_top, rows = token.generation, bool(self._body.logprobs), []
+        for place, token_id in enumerate(echoed, -1):
+            # Nothing comes before the first token to predict it.
+            logprob = generation.prompt_logprobs[place] if place >= 0 else None
+            top = generation.prompt_top_logprobs[place] if wants_top and place >= 0 else {}
+            rows.append(self._row(token_id, logprob, top, skip_special_tokens=False))
+        top = generation.top_logprobs[token.place] if wants_top else {}
+        rows.append(self._row(token.id, generation.logprobs[token.place], top, self._body.skip_special_tokens))
+        return {key: [row[key] for row in rows] for key in rows[0]}
+
+    def _row(self, token_id: int, logprob: float | None, top: dict[int, float], skip_special_tokens: bool) -> Json:
+        spell = self._tokenizer.token_bytes
+        row = {"tokens": _spell(spell(token_id)), "text_offset": self._offset}
+        self._offset += len(self._characters.decode(spell(token_id, skip_special_tokens)))
+        if logprob is None:
+            return row | {"token_logprobs": None, "top_logprobs": None}
+        likely = {_spell(spell(each)): _finite(value) for each, value in (top | {token_id: logprob}).items()}
+        return row | {"token_logprobs": _finite(logprob), "top_logprobs": likely}
+
+
+def _spell(data: bytes) -> str:
+    """Part of a character is written as OpenAI writes it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _finite(logprob: float) -> float:
+    """JSON has no infinity; OpenAI's API gives this number in its place."""
+    return logprob if logprob > -9999 else -9999.0

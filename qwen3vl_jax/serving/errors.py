@@ -1,0 +1,31 @@
+"""Errors in the shape that OpenAI's clients read."""
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from qwen3vl_jax.errors import Qwen3VLError
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class RequestError(Qwen3VLError):
+    """For a status other than 400, or a fault that lies in one field."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body. Of a fault of our own, the client learns nothing."""
+    if isinstance(error, RequestError):
+        known = error
+    elif isinstance(error, Qwen3VLError):
+        known = RequestError(400, str(error))
+    elif isinstance(error, HTTPException):
+        known = RequestError(error.status_code, f"{error.detail}. Chats are posted to /v1/chat/completions.")
+    else:
+        known = RequestError(500, "The server failed to answer this request. Its log has the cause.")
+    kind = _TYPES.get(known.status, "server_error" if known.status >= 500 else "invalid_request_error")
+    return known.status, {"error": {"message": str(known), "type": kind, "param": known.param, "code": known.code}}

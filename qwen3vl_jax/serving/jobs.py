@@ -1,0 +1,182 @@
+"""Turns a request's body into work for the engine. All that can be refused is refused here, off the engine's thread."""
+
+import asyncio
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qwen3vl_jax.api import Model
+from qwen3vl_jax.engine.request import Sampling
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import Fetch, MediaOptions, Prompt, ReplyStream
+from qwen3vl_jax.processing.messages import normalise
+from qwen3vl_jax.serving.downloads import Downloader
+from qwen3vl_jax.serving.grammar import GrammarConstraint, Grammars, MinimumLength, Shape
+from qwen3vl_jax.serving.protocol import Body, ChatBody, CompletionBody, read_body
+from qwen3vl_jax.serving.settings import MediaPolicy
+
+Result = TypeVar("Result")
+
+_SAMPLING_FIELDS = {
+    *("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("seed", "stop", "n", "ignore_eos", "skip_special_tokens"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    sampling: Sampling
+    constraints: Sequence[GrammarConstraint | MinimumLength] = ()
+    """One for each of the `n` replies, or none."""
+
+
+@dataclass(frozen=True)
+class _Chat:
+    """A chat request that is checked as far as it can be without its media."""
+
+    body: ChatBody
+    sampling: Sampling
+    options: MediaOptions
+    shape: Shape | None
+    sources: list[str]
+
+
+class Intake:
+    def __init__(self, model: Model, policy: MediaPolicy) -> None:
+        self._processor, self._engine, self._policy = model.processor, model.engine, policy
+        self.tokenizer, self.max_model_len = model.processor.tokenizer, model.engine.sizes.max_model_len
+        self._vocab_size = model.processor.config.text.vocab_size
+        self._grammars = Grammars(self.tokenizer, self._vocab_size, model.engine.stop_token_ids)
+        self._downloader = Downloader(policy)
+        # Apart, so that a request of text alone never waits for other people's clips to be decoded.
+        self._text_threads = ThreadPoolExecutor(8, "text")
+        self._media_threads = ThreadPoolExecutor(min(max(os.cpu_count() or 0, 4), 32), "media")
+
+    async def chat(self, data: bytes) -> tuple[ChatBody, list[Job]]:
+        chat = await _run(self._text_threads, self._read_chat, data)
+        fetch = await self._downloader.gather(chat.sources)
+        threads = self._media_threads if chat.sources else self._text_threads
+        return chat.body, [await _run(threads, self._chat_job, chat, fetch)]
+
+    async def completion(self, data: bytes) -> tuple[CompletionBody, list[Job]]:
+        return await _run(self._text_threads, self._completion_jobs, data)
+
+    def _read_chat(self, data: bytes) -> _Chat:
+        body = read_body(data, ChatBody)
+        turns, parts = normalise(body.messages) if body.messages or not body.prompt_token_ids else ([], [])
+        self._check_text([turns, body.tools, body.chat_template_kwargs, body.response_format.definition])
+        for kind, count in Counter(part.kind for part in parts).items():
+            if count > (limit := self._policy.max_counts.get(kind, count)):
+                raise InputError(f"The prompt has {count} {kind}s, but --limit-mm-per-prompt allows {limit}.")
+        sources = [each for part in parts for each in (part.source if part.is_frame_list else [part.source])]
+        return _Chat(
+            body,
+            _sampling(body, top_logprobs=body.top_logprobs),
+            MediaOptions.from_dict(body.mm_processor_kwargs),
+            _shape(body),
+            [source for source in sources if isinstance(source, str)],
+        )
+
+    def _chat_job(self, chat: _Chat, fetch: Fetch) -> Job:
+        body = chat.body
+        common: dict[str, Any] = {"options": chat.options, "fetch": fetch, "max_tokens": self.max_model_len - 1}
+        if body.prompt_token_ids:
+            images, videos = (_parts(body.messages, kind) for kind in ("image", "video"))
+            prompt = self._processor.from_token_ids(body.prompt_token_ids, images, videos, **common)
+        else:
+            prompt = self._processor(
+                body.messages,
+                tools=body.tools if body.tools and body.tool_choice != "none" else None,
+                add_generation_prompt=body.add_generation_prompt,
+                template_kwargs=body.chat_template_kwargs,
+                **common,
+            )
+        return self._job(body, prompt, chat.sampling, chat.shape)
+
+    def _completion_jobs(self, data: bytes) -> tuple[CompletionBody, list[Job]]:
+        body = read_body(data, CompletionBody)
+        scored = body.echo and body.logprobs is not None
+        sampling = _sampling(body, top_logprobs=body.logprobs or 0, prompt_logprobs=scored, split_reasoning=False)
+        sampling = replace(sampling, max_new_tokens=sampling.max_new_tokens or max(16, body.min_tokens))
+        schema, jobs = body.response_format.definition, []
+        for given in body.prompts():
+            self._check_text([given, schema])
+            # The client writes the whole prompt here, template and all, so its markers are meant.
+            ids = self.tokenizer.encode(given) if isinstance(given, str) else given
+            prompt = self._processor.from_token_ids(ids, max_tokens=self.max_model_len - 1)
+            jobs.append(self._job(body, prompt, sampling, None if schema is None else Shape(schema)))
+        return body, jobs
+
+    def _job(self, body: Body, prompt: Prompt, sampling: Sampling, shape: Shape | None) -> Job:
+        resumed = self._resume(prompt, body.completion_token_ids)
+        self._engine.check(resumed)
+        if body.min_tokens > (sampling.max_new_tokens or body.min_tokens):
+            raise InputError(f"min_tokens ({body.min_tokens}) is above max_tokens ({sampling.max_new_tokens}).")
+        if body.min_tokens and (shape or sampling.stop):
+            raise InputError("min_tokens cannot be combined with stop strings, a schema or enforced tool calls.")
+        if shape:
+            thinking = ReplyStream(self.tokenizer, prompt.token_ids).reasoning is not None
+            return Job(
+                resumed, sampling, self._grammars.constraints(shape, body.n, thinking, body.completion_token_ids)
+            )
+        count = body.n if body.min_tokens and not body.ignore_eos else 0
+        return Job(resumed, sampling, [MinimumLength(body.min_tokens, self._grammars.no_stop) for _ in range(count)])
+
+    def _resume(self, prompt: Prompt, ids: list[int]) -> Prompt:
+        """Generated tokens are text whatever their ids, so they are not searched for placeholders."""
+        if not ids:
+            return prompt
+        if not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise InputError(f"completion_token_ids must be whole numbers from 0 to {self._vocab_size - 1}.")
+        positions = np.tile(prompt.next_position + np.arange(len(ids), dtype=np.int32), (3, 1))
+        token_ids = np.concatenate([prompt.token_ids, np.array(ids, np.int32)])
+        return Prompt(token_ids, np.concatenate([prompt.positions, positions], axis=1), prompt.media)
+
+    def _check_text(self, value: Any) -> None:
+        """To count the tokens of a body's worth of text would take minutes and gigabytes."""
+        size, limit = len(json.dumps(value, ensure_ascii=False)), 2**20 + 16 * self.max_model_len
+        if size > limit:
+            raise InputError(
+                f"The prompt has {size:,} characters, but at most {limit:,} are read for a context of "
+                f"{self.max_model_len} tokens. Shorten it."
+            )
+
+
+async def _run(threads: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Result:
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+    except RecursionError:
+        raise InputError("The body is nested too deeply. Flatten it.") from None
+
+
+def _sampling(body: Body, **more: Any) -> Sampling:
+    length = body.max_completion_tokens or body.max_tokens
+    return Sampling(max_new_tokens=length, **body.model_dump(include=_SAMPLING_FIELDS), **more)
+
+
+def _shape(body: ChatBody) -> Shape | None:
+    schema, functions = body.response_format.definition, body.functions()
+    must_call = body.tool_choice not in ("none", "auto")
+    if schema is None and not must_call and not any(function.strict for function in functions):
+        return None
+    one_call = not body.parallel_tool_calls or not isinstance(body.tool_choice, str)
+    return Shape(schema, functions, must_call, one_call)
+
+
+def _parts(messages: list[Any], kind: str) -> list[Any]:
+    """The media parts of one kind, as they were sent."""
+    turns = normalise(messages)[0] if messages else []
+    return [
+        message["content"][index]
+        for message, turn in zip(messages, turns, strict=True)
+        if isinstance(turn["content"], list)
+        for index, part in enumerate(turn["content"])
+        if part["type"] == kind
+    ]

@@ -1,0 +1,58 @@
+"""What `/metrics` shows."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+_SECONDS = [round(digit * 10.0**power, 3) for power in range(-3, 3) for digit in (1, 2, 3, 5, 7)]
+
+# By their keys in `Engine.stats`.
+_GAUGES = {
+    "running": ("replies_running", "Replies that hold cache pages."),
+    "waiting": ("replies_waiting", "Replies queued in the engine."),
+    "pages": ("kv_cache_pages", "Pages of the KV cache."),
+    "free_pages": ("kv_cache_free_pages", "Pages that no reply holds. They may still hold a reusable prefix."),
+}
+_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens admitted."),
+    "cached_prompt_tokens": ("prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache."),
+    "generated_tokens": ("generation_tokens", "Tokens generated."),
+    "encoded_blocks": ("vision_cache_misses", "Pictures and pairs of frames that were encoded."),
+    "cached_blocks": ("vision_cache_hits", "Pictures and pairs of frames whose features were at hand."),
+    "preemptions": ("preemptions", "Times that a reply gave up its pages for lack of room."),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "qwen3vl", "registry": self.registry}
+        self.first_token = Histogram(
+            "time_to_first_token_seconds", "From a request's arrival, downloads included.", buckets=_SECONDS, **own
+        )
+        self.next_token = Histogram(
+            "time_per_output_token_seconds", "Between two tokens of a reply.", buckets=_SECONDS, **own
+        )
+        self.in_progress = Gauge("requests_in_progress", "What --max-concurrency bounds.", **own)
+        self.errors = Counter("request_errors", "Error responses, by status.", ["status"], **own)
+        self.replies = Counter("replies", "Replies that have ended, by reason.", ["finish_reason"], **own)
+        self.compilations = Counter("compilations", "Programs compiled, or read from the compilation cache.", **own)
+        self.engine: collections.Counter[str] = collections.Counter()
+        """The engine's thread replaces this after each step."""
+        self.registry.register(self)  # type: ignore[arg-type]
+
+    def on_jax_event(self, event: str, duration_secs: float, **details: Any) -> None:
+        """A listener for `jax.monitoring`, which also hears of programs that the engine did not mean to compile."""
+        if event == "/jax/core/compile/backend_compile_duration":
+            self.compilations.inc()
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.engine
+        for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for key, (name, text) in table.items():
+                yield family(f"qwen3vl_{name}", text, stats[key])
+        used = 1 - stats["free_pages"] / stats["pages"] if stats["pages"] else 0
+        yield GaugeMetricFamily("qwen3vl_kv_cache_usage_ratio", "The share of the pages that replies hold.", used)

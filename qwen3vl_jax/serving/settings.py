@@ -1,0 +1,30 @@
+"""What the operator of a server decides. This imports none of the server's dependencies."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class MediaPolicy:
+    """Where a request's pictures and clips may come from. The limits hold for all of one request's files together."""
+
+    domains: tuple[str, ...] = ()
+    """If given, the only hosts to download from, public or not. `*` stands for every public host."""
+    folder: Path | None = None
+    max_counts: Mapping[str, int] = field(default_factory=dict)
+    """Of `image` and of `video`. A kind that is left out is bounded by the context alone."""
+    max_download_bytes: int = 2**29
+    max_download_seconds: float = 60
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_name: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    metrics_port: int | None = None
+    api_keys: tuple[str, ...] = ()
+    max_concurrency: int = 1024
+    max_body_bytes: int = 2**27
+    media: MediaPolicy = field(default_factory=MediaPolicy)
