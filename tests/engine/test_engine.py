@@ -1,0 +1,229 @@
+"""An answer depends on its own request alone: not on chunks, neighbours, caches or preemption."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from qwen3vl_jax import Engine, Sampling
+from qwen3vl_jax.engine.feed import feed
+from qwen3vl_jax.engine.runner import Runner
+from qwen3vl_jax.errors import InputError
+from tests.cases import CHATS, image, picture, user, video
+from tests.reference import recorded
+
+GREEDY = Sampling(temperature=0, max_new_tokens=8, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def model(loaded):
+    return loaded(prefill_chunk=32)
+
+
+def fresh(model, stop_token_ids=(), **sizes):
+    """An engine with empty caches on the same compiled steps, and perhaps a scheduler that uses less of them."""
+    old = model.engine
+    engine = Engine(Runner(old.steps, old.runner.params), old.tokenizer, old.defaults, stop_token_ids)
+    engine.scheduler = type(old.scheduler)(replace(old.sizes, **sizes))
+    return engine
+
+
+def run(engine, *requests):
+    replies = [reply for request in requests for reply in engine.add(*request)]
+    while engine.busy:
+        engine.step()
+    return replies
+
+
+def assert_same(actual, expected):
+    assert actual.token_ids == expected.token_ids
+    np.testing.assert_allclose(actual.logprobs, expected.logprobs, rtol=0, atol=1e-4)
+
+
+@pytest.fixture
+def compilations():
+    """Every program that JAX lowers meanwhile, whether or not the persistent cache then has it."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda x: x + 1).lower(0)
+    assert seen.pop(), "the listener hears nothing"
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("tail", [1, 15, 31])
+def test_chunks_may_end_inside_an_image_in_two_rows_at_once_with_any_tail(loaded, model, tail):
+    def prompt(seed):
+        base = len(model.processor([user(image(seed, 224, 256), "")]).token_ids)
+        return model.processor([user(image(seed, 224, 256), "x" * ((tail - base) % 32))])
+
+    requests = [(prompt(seed), GREEDY) for seed in (1, 2)]
+    assert all(len(each.token_ids) % 32 == tail for each, _ in requests)
+    whole = [run(fresh(loaded(prefill_chunk=128)), request)[0] for request in requests]
+    # Each shard of this mesh takes one of the rows, in chunks of 16.
+    side_by_side = fresh(loaded(mesh="expert=2", prefill_chunk=16))
+    for replies in (run(fresh(model), *requests), run(side_by_side, *requests)):
+        for actual, expected in zip(replies, whole, strict=True):
+            assert_same(actual, expected)
+
+
+def test_an_image_after_text_and_after_another_image_equals_the_reference(model):
+    engine = fresh(model)
+    run(engine, (model.processor(CHATS["text"]), GREEDY))
+    run(engine, (model.processor([user(image(99, 96, 160), "What is this?")]), GREEDY))
+    (reply,) = run(engine, (model.processor(CHATS["one_image"]), GREEDY))
+    assert reply.cached_tokens == 0, "two pictures with the same token ids shared pages"
+    np.testing.assert_allclose(reply.logprobs, recorded("dense", "one_image")["logprobs"][:8], rtol=0, atol=1e-3)
+
+
+def test_a_second_question_about_a_video_costs_only_the_question(model):
+    clip, engine = video(1, 8, 128, 160), fresh(model)
+    first, second = (model.processor([user(clip, text)]) for text in ("What moves?", "Which colour is it?"))
+    run(engine, (first, GREEDY))
+    before = engine.stats()
+    (warm,) = run(engine, (second, GREEDY))
+    assert engine.stats()["encoded_blocks"] == before["encoded_blocks"] == 4
+    assert warm.cached_tokens > second.media[0].spans[-1][1] - 16
+    assert_same(warm, run(fresh(model), (second, GREEDY))[0])
+
+
+def test_a_picture_behind_other_text_is_not_encoded_again(model):
+    engine = fresh(model)
+    first, second = (model.processor([user(text, image(1, 128, 160))]) for text in ("Look", "Now see"))
+    run(engine, (first, GREEDY))
+    (warm,) = run(engine, (second, GREEDY))
+    assert (warm.cached_tokens, engine.stats()["encoded_blocks"]) == (0, 1)
+    assert_same(warm, run(fresh(model), (second, GREEDY))[0])
+
+
+def test_pictures_and_frames_of_several_requests_share_one_encode_call(loaded):
+    model = loaded(prefill_chunk=128)
+    requests = [(model.processor([user(part)]), GREEDY) for part in (image(1, 64, 96), video(2, 4, 96, 64))]
+    together = run(engine := fresh(model), *requests)
+    assert (engine.stats()["encode_steps"], engine.stats()["encoded_blocks"]) == (1, 3)
+    for request, reply in zip(requests, together, strict=True):
+        assert_same(reply, run(fresh(model, chunk=5), request)[0])
+
+
+def test_n_samples_share_the_prompt_differ_and_repeat_with_their_seed(model):
+    request = model.processor(CHATS["several_images"]), Sampling(n=3, seed=5, max_new_tokens=8, ignore_eos=True)
+    replies = run(fresh(model), request)
+    assert [reply.cached_tokens for reply in replies[1:]] == [(len(request[0].token_ids) - 1) // 16 * 16] * 2
+    assert len({tuple(reply.token_ids) for reply in replies}) == 3
+    assert [reply.token_ids for reply in run(fresh(model), request)] == [reply.token_ids for reply in replies]
+
+
+def test_without_a_seed_replies_differ(model):
+    first, second = model.generate_batch(["Hello", "Hello"], max_new_tokens=24, temperature=2, top_p=1, ignore_eos=True)
+    assert first.token_ids != second.token_ids
+
+
+def test_penalties_count_the_prompt_even_when_it_comes_from_the_cache(model):
+    prompt, engine = model.processor(CHATS["text"]), fresh(model)
+    (plain,) = run(engine, (prompt, replace(GREEDY, max_new_tokens=30)))
+    assert len(set(plain.token_ids)) < 30
+    longer = model.processor.from_token_ids(plain.prompt_token_ids + plain.token_ids)
+    (reply,) = run(engine, (longer, replace(GREEDY, max_new_tokens=30, repetition_penalty=1000)))
+    assert reply.cached_tokens >= 64
+    assert len(set(reply.token_ids) - set(reply.prompt_token_ids)) == 30
+
+
+def test_cancelling_frees_the_pages_at_once_and_disturbs_nobody(model):
+    engine, prompt = fresh(model), model.processor(CHATS["one_image"])
+    doomed = [engine.add(model.processor(CHATS[chat]), replace(GREEDY, max_new_tokens=99))[0] for chat in CHATS]
+    for _ in range(6):
+        engine.step()
+    for reply in doomed:
+        engine.cancel(reply)
+    assert engine.stats()["free_pages"] == engine.stats()["pages"]
+    assert_same(run(engine, (prompt, GREEDY))[0], run(fresh(model), (prompt, GREEDY))[0])
+    assert {reply.finish_reason for reply in doomed} == {"cancelled"}
+
+
+def test_a_stop_token_is_kept_in_the_ids_and_left_out_of_the_text(model):
+    tokens = recorded("dense", "text")["token_ids"]
+    kept = tokens[: tokens.index(tokens[3]) + 1]
+    engine = fresh(model, stop_token_ids=[tokens[3]])
+    (reply,) = run(engine, (model.processor(CHATS["text"]), Sampling(temperature=0)))
+    assert (reply.token_ids, reply.finish_reason, reply.text) == (kept, "stop", engine.tokenizer.decode(kept[:-1]))
+    assert engine.tokenizer.end_of_turn_id in engine.stop_token_ids
+
+
+def test_a_reply_ends_with_the_context_and_a_prompt_that_fills_it_is_refused(model):
+    reply = model.generate(model.processor.from_token_ids([5] * 1020), ignore_eos=True)
+    assert (len(reply.token_ids), reply.finish_reason) == (4, "length")
+    with pytest.raises(InputError, match=r"1024 tokens.*1024"):
+        model.generate(model.processor.from_token_ids([5] * 1024))
+
+
+def test_top_logprobs_of_the_prompt_and_the_reply(model):
+    reply = model.generate(CHATS["text"], temperature=0, max_new_tokens=3, top_logprobs=4, prompt_logprobs=True)
+    assert [next(iter(top.items())) for top in reply.top_logprobs] == list(
+        zip(reply.token_ids, reply.logprobs, strict=True)
+    )
+    assert [len(top) for top in reply.prompt_top_logprobs] == [4] * (len(reply.prompt_token_ids) - 1)
+
+
+def test_a_stream_joins_up_to_the_text_and_closing_it_frees_the_engine(model):
+    settings = {"images": [picture(1, 64, 96)], "seed": 3, "max_new_tokens": 20}
+    abandoned = model.stream("Hello", **settings)
+    next(abandoned)
+    with pytest.raises(InputError, match="still being streamed"):
+        model.generate("Hello")
+    abandoned.close()
+    assert (
+        "".join(delta.text for delta in model.stream("Hello", **settings)) == model.generate("Hello", **settings).text
+    )
+
+
+def test_a_batch_names_its_bad_question_and_leaves_the_engine_idle(model):
+    with pytest.raises(InputError, match=r"Question 1.*nowhere\.png"):
+        model.generate_batch(["Hello", [user({"type": "image", "image": "nowhere.png"})]])
+    assert not model.engine.busy
+
+
+def test_fifty_pictures_of_fifty_sizes_compile_nothing_once_warm(model, compilations):
+    model.engine.warm_up()
+    compilations.clear()
+    sizes = [(40 + 13 * i, 700 - 11 * i) for i in range(50)]
+    replies = model.generate_batch([[user(image(0, *size), "What?")] for size in sizes], max_new_tokens=2)
+    assert len({len(reply.prompt_token_ids) for reply in replies}) > 25
+    assert compilations == []
+
+
+def mixed_request(processor, rng):
+    def size():
+        return rng.integers(2, 7, 2) * 32
+
+    parts = [[], [image(rng.integers(9), *size())], [image(1, *size()), image(2, *size())], [video(3, 4, *size())]]
+    prompt = processor(
+        [user(*parts[rng.choice(4, p=[0.4, 0.4, 0.1, 0.1])], "".join(rng.choice(list("abc"), rng.integers(1, 20))))]
+    )
+    styles = [{"temperature": 0}, {}, {"presence_penalty": 1.5, "repetition_penalty": 1.1}, {"top_k": 0, "top_p": 0.9}]
+    return prompt, Sampling(
+        max_new_tokens=int(rng.integers(1, 20)), seed=int(rng.integers(2**62)), **styles[rng.integers(4)]
+    )
+
+
+def test_500_mixed_requests_under_preemption_each_equal_their_solo_answer(model, compilations):
+    rng = np.random.default_rng(0)
+    requests = [mixed_request(model.processor, rng) for _ in range(500)]
+    model.engine.warm_up()
+    crowded, solo = fresh(model, pages=14), fresh(model)
+    compilations.clear()
+    replies = dict(feed(crowded, range(500), requests.__getitem__))
+    assert compilations == []
+    stats = crowded.stats()
+    assert stats["preemptions"] > 10
+    assert stats["free_pages"] == 14
+    padding = stats["prefill_padding"] + stats["decode_padding"]
+    assert padding <= 0.25 * (padding + stats["prefill_rows"] + stats["decode_rows"])
+    for index, request in enumerate(requests):
+        solo.scheduler = type(solo.scheduler)(solo.sizes)
+        assert_same(replies[index][0], run(solo, request)[0])

@@ -1,0 +1,154 @@
+"""The scheduler against a simulated device, whose cache records what each slot was computed from."""
+
+from collections import Counter
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qwen3vl_jax.engine.request import Generation, Sampling
+from qwen3vl_jax.engine.scheduler import Scheduler
+from qwen3vl_jax.engine.sequence import Sequence
+from qwen3vl_jax.engine.sizes import Sizes
+from qwen3vl_jax.processing import MediaItem, Prompt
+
+PAD, LONGEST, LARGEST_BLOCK = 9, 40, 6
+
+
+def make_sequence(pieces, new_tokens, scored=False):
+    """A piece is a token id or a picture's name and size. All pictures have the same token ids."""
+    ids, media = [], []
+    for piece in pieces:
+        if isinstance(piece, tuple):
+            spans = ((len(ids), len(ids) + piece[1]),)
+            media.append(MediaItem("image", (1, 2, 2 * piece[1]), None, spans, repr(piece).encode()))
+        ids += [PAD] * piece[1] + [PAD - 1] if isinstance(piece, tuple) else [piece]
+    prompt = Prompt(np.array(ids), np.tile(np.arange(len(ids)), (3, 1)), tuple(media))
+    return Sequence(prompt, Sampling(prompt_logprobs=scored), Generation(ids), min(len(ids) + new_tokens, LONGEST))
+
+
+class Simulation:
+    """Steps as the engine does: a sampled token reaches the host only after the next step is planned."""
+
+    def __init__(self, sizes):
+        self.sizes, self.scheduler = sizes, Scheduler(sizes)
+        self.cache, self.features, self.in_flight, self.active, self.scores = {}, {}, {}, [], {}
+
+    def add(self, sequence):
+        self.scheduler.add(sequence)
+        self.active.append(sequence)
+        self.scores[sequence] = []
+        return sequence
+
+    def end(self, sequence):
+        self.scheduler.remove(sequence)
+        self.active.remove(sequence)
+
+    def step(self):
+        plans, sampled = self.scheduler.schedule(), {}
+        for shard, plan in enumerate(plans):
+            assert sum(chunk.end - chunk.start for chunk in plan.chunks) == plan.tokens <= self.sizes.chunk
+            for block, rows in plan.encode:
+                self.features |= {(shard, row): (block.item.key, i) for i, row in enumerate(rows)}
+            for chunk in plan.chunks:
+                self.write(shard, chunk)
+            for chunk in plan.chunks:
+                context = self.context(chunk.sequence)[: chunk.end]
+                for index in range(chunk.end):
+                    assert self.cache[self.slot(shard, chunk.sequence, index)] == context[: index + 1]
+                assert all(chunk.start <= index < chunk.end for index in chunk.scores)
+                self.scores[chunk.sequence] += chunk.scores
+                if chunk.samples:
+                    sampled[chunk.sequence] = len(repr(context)) % 2
+        for sequence, token in self.in_flight.items():
+            if sequence in self.active:
+                sequence.tokens.append(token)
+                if len(sequence.tokens) == sequence.max_length:
+                    self.end(sequence)
+        self.in_flight = sampled
+        self.check_pages()
+        return plans
+
+    def context(self, sequence):
+        context = sequence.tokens + ([self.in_flight[sequence]] if sequence in self.in_flight else [])
+        for block in sequence.blocks:
+            context[block.start : block.end] = [(block.item.key, i) for i in range(block.end - block.start)]
+        return context
+
+    def slot(self, shard, sequence, index):
+        return shard, sequence.pages[index // self.sizes.page_size], index % self.sizes.page_size
+
+    def write(self, shard, chunk):
+        context = self.context(chunk.sequence)
+        seen = {
+            block.start + i: self.features[shard, row] for block, rows in chunk.blocks for i, row in enumerate(rows)
+        }
+        for index in range(chunk.start, chunk.end):
+            assert not isinstance(context[index], tuple) or seen[index] == context[index]
+            self.cache[self.slot(shard, chunk.sequence, index)] = context[: index + 1]
+
+    def check_pages(self):
+        for shard in self.scheduler.shards:
+            held = Counter(page for sequence in shard.running for page in sequence.pages)
+            assert len(held) + shard.pool.free == self.sizes.pages
+            assert sorted(shard.slots + [sequence.slot for sequence in shard.running]) == list(range(self.sizes.seqs))
+
+    def drain(self):
+        for _ in range(2 * LONGEST * len(self.active) + 2):
+            if self.active:
+                self.step()
+        assert not self.active, "a request starved"
+
+
+@st.composite
+def any_sizes(draw):
+    page_size, seqs = draw(st.sampled_from([1, 2, 4, 8])), draw(st.integers(1, 5))
+    pages = LONGEST // page_size + draw(st.integers(0, 6))
+    return Sizes(LONGEST, page_size, draw(st.integers(1, 2)), pages, seqs, draw(st.integers(seqs, 20)), LARGEST_BLOCK)
+
+
+pieces = st.integers(0, 1) | st.tuples(st.sampled_from("ab"), st.sampled_from([1, 3, LARGEST_BLOCK]))
+arrival = st.tuples(st.lists(pieces, min_size=1, max_size=5), st.integers(1, 35), st.booleans())
+events = st.lists(st.one_of(arrival, arrival, st.none(), st.integers(0, 20)), min_size=8, max_size=30)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(any_sizes(), events)
+def test_no_page_leaks_or_is_shared_wrongly_and_no_request_starves(sizes, events):
+    simulation, cancelled = Simulation(sizes), set()
+    for event in events:
+        if isinstance(event, tuple):
+            simulation.add(make_sequence(*event))
+        elif event is None:
+            for _ in range(4):
+                simulation.step()
+        elif simulation.active:
+            cancelled.add(sequence := simulation.active[event % len(simulation.active)])
+            simulation.end(sequence)
+            simulation.check_pages()
+    simulation.drain()
+    assert all(shard.pool.free == sizes.pages for shard in simulation.scheduler.shards)
+    for sequence in simulation.scores.keys() - cancelled:
+        assert len(sequence.tokens) == sequence.max_length
+        assert simulation.scores[sequence] == list(
+            range((sequence.prompt_length - 1) * sequence.sampling.prompt_logprobs)
+        )
+
+
+def test_the_youngest_is_preempted_and_the_oldest_ends_first():
+    simulation = Simulation(Sizes(LONGEST, 4, 1, 10, 3, 16, LARGEST_BLOCK))
+    oldest, youngest = simulation.add(make_sequence([0], 35)), simulation.add(make_sequence([1], 35))
+    while oldest in simulation.active:
+        simulation.step()
+    assert simulation.scheduler.counts["preemptions"] == 1
+    assert len(youngest.tokens) < youngest.max_length
+    simulation.drain()
+
+
+def test_a_reply_keeps_decoding_while_a_long_prompt_is_read():
+    simulation = Simulation(Sizes(LONGEST, 4, 1, 30, 2, 5, LARGEST_BLOCK))
+    talker = simulation.add(make_sequence([0], 30))
+    simulation.step()
+    reader = simulation.add(make_sequence([(name, 6) for name in "abcde"], 1))
+    while reader.computed < reader.prompt_length:
+        assert [chunk.sequence for chunk in simulation.step()[0].chunks] == [talker, reader]

@@ -1,0 +1,42 @@
+import pytest
+
+from qwen3vl_jax.config import PRESETS
+from qwen3vl_jax.engine.sizes import Limits, cache_bytes_per_token, fit_sizes, working_bytes
+from qwen3vl_jax.errors import SetupError
+
+CONFIG, GIB = PRESETS["8B"], 2**30
+
+
+def fit(free, platform="gpu", **limits):
+    return fit_sizes(CONFIG, Limits(**limits), {"expert": 1, "tensor": 1}, 2, platform, free, 16_384)
+
+
+def test_the_cache_takes_what_free_memory_leaves():
+    sizes = fit(55 * GIB)
+    used = sizes.kv_cache_tokens * cache_bytes_per_token(CONFIG, 1, 2) + working_bytes(CONFIG, sizes, 2)
+    assert 53 * GIB < used <= 55 * GIB
+    assert sizes.max_model_len == 262_144
+
+
+def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for():
+    assert fit(10 * GIB).max_model_len == fit(10 * GIB).kv_cache_tokens < 65_536
+    with pytest.raises(SetupError, match="65,536 are needed"):
+        fit(10 * GIB, max_model_len=65_536)
+
+
+@pytest.mark.parametrize("limits", [{"max_model_len": 300_000}, {"max_num_seqs": 0}, {"kv_cache_tokens": 10**7}])
+def test_impossible_limits_are_refused(limits):
+    with pytest.raises(SetupError):
+        fit(55 * GIB, **limits)
+
+
+def test_tpu_pages_grow_until_the_page_table_fits_scalar_memory():
+    assert fit(55 * GIB, "tpu").page_size == 256
+    assert fit(55 * GIB, "tpu", max_model_len=65_536).page_size == 128
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 100, 2048])
+def test_buckets_rise_to_the_limits(chunk):
+    sizes = fit(55 * GIB, prefill_chunk=chunk)
+    assert all(ladder == sorted(set(ladder)) for ladder in sizes.buckets.values())
+    assert [sizes.buckets[name][-1] for name in ("encode", "prefill", "decode")] == [65_536, chunk, min(chunk, 128)]

@@ -1,0 +1,107 @@
+"""Holds every back end to the XLA reference, and that to the definitions in float64.
+
+On a CPU the Pallas kernels are interpreted, with race detection. On their own platform they run natively.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from qwen3vl_jax.kernels import xla
+from qwen3vl_jax.kernels.choose import GPU_JAX, INTERPRETED_GPU_JAX, TOLERANCE
+from qwen3vl_jax.kernels.examples import relative_error
+from tests.kernels.cases import CASES
+
+PLATFORM = jax.default_backend()
+every_case = pytest.mark.parametrize(("operation", "example"), CASES.values(), ids=CASES)
+
+
+def softmax_attention(q, k, v):
+    """One query's heads against all the given keys."""
+    k, v = (np.repeat(x.astype(np.float64), len(q) // x.shape[1], axis=1) for x in (k, v))
+    weights = np.exp(np.einsum("hd,khd->hk", q, k) / np.sqrt(q.shape[-1]))
+    return np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), v)
+
+
+def definition(operation, first, second, third, fourth=None):
+    if operation == "grouped_matmul":
+        tiles = first.astype(np.float64).reshape(len(third.groups), -1, first.shape[-1])
+        return np.concatenate(tiles @ second[third.groups])
+    out = np.zeros(first.shape)
+    if operation == "range_attention":
+        for row, (start, end) in enumerate(zip(fourth.start, fourth.end, strict=True)):
+            if start < end:
+                out[row] = softmax_attention(first[row], second[start:end], third[start:end])
+        return out
+    for seq, length in enumerate(third.lengths):
+        pages = second[fourth + third.pages[third.page_starts[seq] : third.page_starts[seq + 1]]]
+        context, end = pages.reshape(-1, *second.shape[2:]), third.query_starts[seq + 1]
+        for row in range(third.query_starts[seq], end):
+            seen = context[: length - (end - 1 - row)]
+            out[row] = softmax_attention(first[row], seen[:, 0::2], seen[:, 1::2])
+    return out
+
+
+def assert_close(operation, arguments, actual, expected):
+    rows = len(actual)
+    if operation == "grouped_matmul":
+        rows = rows // len(arguments[2].groups) * int(arguments[2].live)
+    assert actual.shape == expected.shape
+    assert actual.dtype == arguments[0].dtype
+    assert relative_error(actual[:rows], expected[:rows]) <= TOLERANCE[arguments[0].dtype.name]
+
+
+@every_case
+def test_xla_follows_the_definition(operation, example):
+    arguments = example(np.float32)
+    assert_close(operation, arguments, jax.jit(getattr(xla, operation))(*arguments), definition(operation, *arguments))
+
+
+@every_case
+def test_gpu_kernel_matches_xla(operation, example):
+    if PLATFORM == "tpu" or jax.__version_info__ < (GPU_JAX if PLATFORM == "gpu" else INTERPRETED_GPU_JAX):
+        pytest.skip("needs a Hopper GPU, or a CPU with a jax that interprets Mosaic GPU")
+    from jax.experimental.pallas import mosaic_gpu
+
+    from qwen3vl_jax.kernels import gpu
+
+    interpret = mosaic_gpu.InterpretGPUParams(detect_races=True) if PLATFORM == "cpu" else None
+    arguments = example(jnp.bfloat16)
+    actual = np.asarray(jax.jit(partial(getattr(gpu, operation), interpret=interpret))(*arguments))
+    assert_close(operation, arguments, actual, jax.jit(getattr(xla, operation))(*arguments))
+    if interpret:
+        from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
+
+        assert not get_races().races_found
+
+
+def reference_ragged_paged_attention(*arguments, num_kv_pages_per_block, num_queries_per_block, **options):
+    """JAX's own checks and reference for the kernel that the interpreter cannot run. Padding rows are left as NaN."""
+    from jax.experimental.pallas.ops.tpu import ragged_paged_attention as library
+
+    blocks = {"num_kv_pages_per_block": num_kv_pages_per_block, "num_queries_per_block": num_queries_per_block}
+    library.dynamic_validate_inputs(*arguments, **options, **blocks)
+    out = library.ref_ragged_paged_attention(*arguments, **options)
+    return jnp.full_like(arguments[0], jnp.nan).at[: len(out)].set(out)
+
+
+@every_case
+@pytest.mark.skipif(PLATFORM == "gpu", reason="needs a TPU or a CPU")
+def test_tpu_kernel_matches_xla(operation, example):
+    from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+    from jax.experimental.pallas import tpu as pltpu
+
+    from qwen3vl_jax.kernels import tpu
+
+    kernel, arguments = getattr(tpu, operation), example(jnp.bfloat16)
+    if PLATFORM == "tpu":
+        actual = jax.jit(kernel)(*arguments)
+    elif operation == "paged_attention":
+        actual = kernel(*arguments, kernel=reference_ragged_paged_attention)
+    else:
+        actual = np.asarray(jax.jit(partial(kernel, interpret=pltpu.InterpretParams(detect_races=True)))(*arguments))
+        assert not interpret_pallas_call.races.races_found
+    assert_close(operation, arguments, actual, jax.jit(getattr(xla, operation))(*arguments))
