@@ -11,8 +11,8 @@ from qwen3vl_jax.cli.convert import convert, export
 from qwen3vl_jax.cli.evaluate import evaluate
 from qwen3vl_jax.cli.generate import generate
 from qwen3vl_jax.cli.options import with_flags
-from qwen3vl_jax.cli.serve import serve
 from qwen3vl_jax.cli.plan import plan
+from qwen3vl_jax.cli.serve import serve
 from qwen3vl_jax.cli.verify import verify
 from qwen3vl_jax.errors import Qwen3VLError
 

@@ -3,9 +3,11 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
@@ -16,6 +18,7 @@ from qwen3vl_jax.errors import SetupError
 
 if TYPE_CHECKING:
     from qwen3vl_jax.api import Model
+    from qwen3vl_jax.config import Config
 
 stderr = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
@@ -49,6 +52,20 @@ class ModelFlags:
         return {
             name: getattr(self, name) for name in ("prefill_chunk", "max_model_len", "max_num_seqs", "kv_cache_tokens")
         }
+
+    def config(self) -> "Config":
+        """The architecture alone. A released model's size, or its id on the hub, needs no download."""
+        from etils import epath
+
+        from qwen3vl_jax.checkpoint.hub import locate
+        from qwen3vl_jax.config import PRESETS, Config, read_json
+
+        size = re.sub(r"^(QWEN/)?QWEN3-VL-|-(INSTRUCT|THINKING)(-FP8)?$", "", self.model.upper())
+        if size in PRESETS and not Path(self.model).exists():
+            return PRESETS[size]
+        if Path(self.model).is_file():
+            return Config.from_dict(read_json(epath.Path(self.model)), self.model)
+        return Config.from_folder(locate(self.model, self.revision, ["config.json"]))
 
     def start_jax(self) -> None:
         """Joins the other hosts, if any. Call it once, before anything touches a device."""

@@ -32,7 +32,7 @@ class Runner:
     def run(self, plans: list[Plan]) -> list[Pending]:
         penalised = [[each for each in plan.admitted if _has_penalties(each.sampling)] for plan in plans]
         for sequences in zip_longest(*penalised):
-            self._call("remember", 1, self._join([HistoryBatch.build(self._config, each) for each in sequences]))
+            self.call("remember", 1, self.join([HistoryBatch.build(self._config, each) for each in sequences]))
         for blocks in zip_longest(*(self._encode_calls(plan.encode) for plan in plans), fillvalue=[]):
             self._encode(blocks)
         if not any(plan.chunks for plan in plans):
@@ -44,9 +44,7 @@ class Runner:
         )
         name = "decode" if decode else "prefill"
         size = self._bucket(name, [plan.tokens for plan in plans])
-        self._call(
-            name, size, self._join([ForwardBatch.build(self._sizes, plan.chunks, size, decode) for plan in plans])
-        )
+        self.call(name, size, self.join([ForwardBatch.build(self._sizes, plan.chunks, size, decode) for plan in plans]))
         picks, most = [picks_of(plan.chunks) for plan in plans], self._buckets["sample"][-1]
         return [self._sample([own[i : i + most] for own in picks]) for i in range(0, max(map(len, picks)), most)]
 
@@ -66,19 +64,17 @@ class Runner:
         per_token = self._sizes.patches_per_token
         size = self._bucket("encode", [sum(len(rows) for _, rows in blocks) * per_token for blocks in shards])
         frames = max(block.item.patches.shape[1] for blocks in shards for block, _ in blocks)
-        batch = self._join([EncodeBatch.build(self._config, blocks, size, frames) for blocks in shards])
+        batch = self.join([EncodeBatch.build(self._config, blocks, size, frames) for blocks in shards])
         # A picture's one frame is sent once, and stands for each frame of the temporal patch.
         sent = jax.device_put(batch.patches.frames, self.steps.by_shard) if self._is_local else batch.patches.frames
         patches = batch.patches.replace(frames=sent * (self._config.vision.temporal_patch_size // frames))
-        self._call("encode", size, batch.replace(patches=patches))
+        self.call("encode", size, batch.replace(patches=patches))
 
     def _sample(self, picks: list[list[Pick]]) -> Pending:
         full = any(pick.needs_full_sampler for own in picks for pick in own)
         name = "sample_full" if full else "sample"
         size = self._bucket(name, list(map(len, picks)))
-        sampled = self._call(
-            name, size, self._join([SampleBatch.build(self._config, own, size, full) for own in picks])
-        )
+        sampled = self.call(name, size, self.join([SampleBatch.build(self._config, own, size, full) for own in picks]))
         return Pending(picks, jax.copy_to_host_async(sampled))
 
     def _bucket(self, name: str, needs: list[int]) -> int:
@@ -92,13 +88,13 @@ class Runner:
     def _is_local(self) -> bool:
         return self.steps.by_shard.is_fully_addressable
 
-    def _join(self, shards: list[Any]) -> Any:
+    def join(self, shards: list[Any]) -> Any:
         batch = shards[0] if len(shards) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *shards)
         if self._is_local:
             return batch
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.steps.by_shard, x.__getitem__), batch)
 
-    def _call(self, name: str, size: int, batch: Any) -> Any:
+    def call(self, name: str, size: int, batch: Any) -> Any:
         self.state, result = self.steps.program(name, size)(self.params, self.state, batch)
         return result
 

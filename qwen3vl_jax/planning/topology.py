@@ -5,6 +5,8 @@ import os
 import jax
 from jax.experimental import topologies
 
+from qwen3vl_jax.errors import SetupError
+
 _H100 = """
 gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -19,13 +21,21 @@ platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description
 
 
 def tpu_devices(name: str) -> list[jax.Device]:
-    """`name` is a chip and a grid, such as `v6e:2x2`. Needs the `tpu` extra."""
+    """`name` is a chip and a grid, such as `v6e:2x2`."""
     # Otherwise libtpu asks the cloud's metadata server about this machine, and takes a lock that admits one process.
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-    return topologies.get_topology_desc(name, "tpu").devices
+    return _devices("tpu", name, "tpu")
 
 
 def h100_devices(count: int = 1) -> list[jax.Device]:
-    """Needs a `cuda` extra, and JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 where there is no driver."""
-    return topologies.get_topology_desc("h100", "cuda", topology=f"1x1x{count}", target_config=_H100).devices
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # There need be no driver.
+    return _devices("cuda12", "h100", "cuda", topology=f"1x1x{count}", target_config=_H100)
+
+
+def _devices(extra: str, name: str, platform: str, **options: str) -> list[jax.Device]:
+    try:
+        return topologies.get_topology_desc(name, platform, **options).devices
+    except RuntimeError as error:
+        advice = f'In the checkout, run: pip install ".[{extra}]"'
+        raise SetupError(f"There is no compiler for {name} ({str(error)[:200]}). {advice}") from None

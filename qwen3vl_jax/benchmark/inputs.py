@@ -1,0 +1,47 @@
+"""The prompts that both we and transformers are timed on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qwen3vl_jax.processing import Processor, Prompt
+
+
+@dataclass(frozen=True)
+class Workloads:
+    """The defaults are the published ones. A size is a height and a width."""
+
+    new_tokens: int = 128
+    photo: tuple[int, int] = (427, 640)
+    document: tuple[int, int] = (1080, 1920)
+    video: tuple[int, int, int] | None = (64, 360, 640)
+    mixed_requests: int = 256
+    mixed_sides: tuple[int, int] = (224, 1024)
+    decode: tuple[tuple[int, int], ...] = tuple(
+        (seqs, context) for context in (1024, 32_768) for seqs in (1, 8, 32, 128)
+    )
+    """Sequences, and the context of each."""
+    repeats: int = 5
+
+    def single(self, processor: Processor, seed: int) -> dict[str, Prompt]:
+        """Each seed gives other pixels and words, so that no cache is hit."""
+        rng = np.random.default_rng(seed)
+        prompts = {name: _prompt(processor, rng, "image", getattr(self, name)) for name in ("photo", "document")}
+        return prompts | ({"video": _prompt(processor, rng, "video", self.video)} if self.video else {})
+
+    def mixed(self, processor: Processor, seed: int) -> list[Prompt]:
+        sizes = np.random.default_rng(0).integers(*self.mixed_sides, (self.mixed_requests, 2))
+        rng = np.random.default_rng(seed)
+        return [_prompt(processor, rng, "image", tuple(size)) for size in sizes]
+
+
+def words(processor: Processor, rng: np.random.Generator, count: int) -> list[int]:
+    return rng.integers(0, processor.tokenizer.end_of_turn_id, count).tolist()
+
+
+def _prompt(processor: Processor, rng: np.random.Generator, kind: str, shape: tuple[int, ...]) -> Prompt:
+    config, pixels = processor.config, rng.integers(0, 256, (*shape, 3), np.uint8)
+    media: Any = {"images": [pixels]} if kind == "image" else {"videos": [{"video": list(pixels), "fps": 2}]}
+    marked = [config.vision_start_token_id, getattr(config, f"{kind}_token_id"), config.vision_end_token_id]
+    return processor.from_token_ids(words(processor, rng, 3) + marked + words(processor, rng, 15), **media)

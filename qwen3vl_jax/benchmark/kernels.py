@@ -1,0 +1,90 @@
+"""The machine's own limits, and each kernel alone beside XLA and cuDNN."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qwen3vl_jax.benchmark.subject import random_array
+from qwen3vl_jax.benchmark.timing import Figure, median_ms
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.kernels.backend import Kernels
+from qwen3vl_jax.kernels.choose import TOLERANCE, xla_kernels
+from qwen3vl_jax.kernels.examples import relative_error
+from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch
+
+
+@dataclass(frozen=True)
+class Machine:
+    bytes_per_ms: float
+    """In a copy on one device, counting what is read and what is written."""
+    flops_per_ms: float
+
+    @staticmethod
+    def measure(dtype: Any) -> "Machine":
+        elements, side = (2**26, 1024) if jax.default_backend() == "cpu" else (2**30, 8192)
+        data, matrix = random_array((elements,), dtype)(0), random_array((side, side), dtype)(0, side**-0.5)
+        copy = chained_ms(jnp.negative, data)
+        return Machine(2 * data.nbytes / copy, 2 * side**3 / chained_ms(jnp.matmul, matrix, matrix))
+
+
+def chained_ms(function: Callable, first: jax.Array, *rest: Any, calls: int = 16) -> float:
+    """The time of one call among many, each fed the last one's result, so that launching them costs nothing."""
+    once = jax.jit(function)
+
+    @jax.jit
+    def chain(x: jax.Array, *rest: Any) -> jax.Array:
+        for _ in range(calls):
+            x = once(*jax.lax.optimization_barrier((x, *rest)))
+        return x
+
+    return median_ms(lambda: jax.block_until_ready([chain(first, *rest) for _ in range(3)])) / (3 * calls)
+
+
+def kernel_figures(config: Config, kernels: Kernels, dtype: Any, machine: Machine, short: bool) -> Iterator[Figure]:
+    """Each result is checked against XLA's first. Times include the padding and combining around a kernel."""
+    assert kernels.mesh is not None
+    text, vision, reference = config.text, config.vision, xla_kernels(kernels.mesh)
+
+    def noise(*shape: int, seed: int = 0) -> jax.Array:
+        return random_array(shape, dtype)(seed)
+
+    def figure(name: str, operation: str, arguments: tuple, floor_ms: float, dense: tuple, causal: bool) -> Figure:
+        ours, theirs = (jax.jit(getattr(source, operation)) for source in (kernels, reference))
+        arguments = jax.device_put(arguments)
+        if not (error := relative_error(ours(*arguments), theirs(*arguments))) <= TOLERANCE[jnp.dtype(dtype).name]:
+            raise RuntimeError(f"The {name} is {error:.2g} from the reference.")
+        others = {"XLA": median_ms(lambda: theirs(*arguments).block_until_ready())}
+        if kernels.name == "gpu":
+            cudnn = partial(jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn")
+            others["cuDNN"] = chained_ms(cudnn, noise(*dense[0]), noise(*dense[1]), noise(*dense[1], seed=1))
+        return Figure(name, chained_ms(ours, *arguments), floor_ms, others)
+
+    for frames, patches in [(1, 8192)] if short else [(1, 8192), (8, 1024)]:
+        shape = (frames, patches, vision.num_heads, vision.head_dim)
+        qkv = [noise(frames * patches, *shape[2:], seed=seed) for seed in range(3)]
+        arguments = (*qkv, KeyRanges.segments([patches] * frames, frames * patches))
+        floor = 4 * frames * patches**2 * vision.hidden_size / machine.flops_per_ms
+        yield figure(
+            f"vision kernel, {frames} x {patches} patches", "range_attention", arguments, floor, (shape, shape), False
+        )
+
+    cases = [(1, 2048, 2048), (1, 1, 32_768), (8, 1, 32_768), (128, 1, 1024)]
+    for seqs, new, context in cases[:2] if short else cases:
+        table = np.random.default_rng(0).permutation(seqs * context // 128).reshape(seqs, -1)
+        layout = {"page_size": 128, "pages_per_seq": table.shape[1], "seqs": seqs, "tokens": new if new > 1 else None}
+        batch = PagedBatch.build(table.tolist(), [context - new] * seqs, [new] * seqs, **layout)  # type: ignore[arg-type]
+        q, cache = (
+            noise(seqs * new, text.num_heads, text.head_dim),
+            noise(table.size, 128, 2 * text.num_kv_heads, text.head_dim),
+        )
+        if new > 1:
+            name, floor = f"prefill kernel, {new} tokens", 2 * context * q.size / machine.flops_per_ms
+        else:
+            name, floor = f"decode kernel, {seqs} x {context} tokens", cache.nbytes / machine.bytes_per_ms
+        dense = (seqs, new, *q.shape[1:]), (seqs, context, text.num_kv_heads, text.head_dim)
+        yield figure(name, "paged_attention", (q, cache, batch, np.int32(0)), floor, dense, causal=new > 1)

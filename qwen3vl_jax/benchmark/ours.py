@@ -1,0 +1,132 @@
+"""Whole requests through the engine, from a processed prompt to its tokens on the host."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from qwen3vl_jax.api import Model
+from qwen3vl_jax.benchmark.inputs import Workloads, words
+from qwen3vl_jax.benchmark.kernels import Machine
+from qwen3vl_jax.benchmark.timing import Figure, elapsed_ms, median_ms
+from qwen3vl_jax.checkpoint.names import parameters
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.batches import EncodeBatch
+from qwen3vl_jax.engine.request import Sampling
+from qwen3vl_jax.engine.sequence import Block
+from qwen3vl_jax.engine.sizes import cache_bytes_per_token
+from qwen3vl_jax.processing import Prompt
+
+
+def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Iterator[Figure]:
+    config, devices = model.engine.steps.config, model.engine.steps.mesh.size
+    rounds = [workloads.single(model.processor, seed) for seed in range(workloads.repeats + 1)]
+    for name, prompt in rounds[0].items():
+        times = [_token_times(model, each[name], workloads.new_tokens if name == "photo" else 1) for each in rounds][1:]
+        floor = (_vision_flops(config, prompt) + _prefill_flops(config, len(prompt.token_ids))) / machine.flops_per_ms
+        yield Figure(f"{name}, first token", statistics.median(each[0] for each in times), floor / devices)
+        if name == "photo":
+            per_token = statistics.median((each[-1] - each[0]) / (len(each) - 1) for each in times)
+            yield Figure(
+                "photo, each further token", per_token, _decode_floor(model, machine, 1, len(prompt.token_ids))
+            )
+
+    document, rng = rounds[0]["document"], np.random.default_rng(0)
+    yield Figure(
+        "vision tower on the document",
+        _encode_ms(model, document),
+        _vision_flops(config, document) / machine.flops_per_ms / devices,
+    )
+    tokens = min(model.engine.sizes.chunk, model.engine.sizes.max_model_len - 1)
+    texts = [model.processor.from_token_ids(words(model.processor, rng, tokens)) for _ in range(workloads.repeats + 1)]
+    prefill = median_ms(lambda: _token_times(model, texts.pop(), 1), workloads.repeats)
+    yield Figure(
+        f"prefill of {tokens} tokens", prefill, _prefill_flops(config, tokens) / machine.flops_per_ms / devices
+    )
+
+    if workloads.mixed_requests:
+        batches, steps = [workloads.mixed(model.processor, seed) for seed in (1, 2)], model.engine.steps
+        steps.compile(key for key in steps.all_programs if key[0] in ("prefill", "decode", "sample"))
+        total = median_ms(
+            lambda: model.generate_batch(batches.pop(), max_new_tokens=workloads.new_tokens, ignore_eos=True), 1
+        )
+        yield Figure("mixed requests", total)
+
+
+def decode_figures(
+    model: Model, cases: Sequence[tuple[int, int]], machine: Machine, steps: int = 32
+) -> Iterator[Figure]:
+    """Cases that the cache cannot hold are left out. The host's time is what a step takes when it has nothing to wait for."""
+    engine, rng = model.engine, np.random.default_rng(1)
+    for seqs, context in cases:
+        # Each prefill step also advances the replies that began before it.
+        new_tokens = 4 * steps + 2 * seqs * -(-context // engine.sizes.chunk)
+        length = context + new_tokens + engine.sizes.page_size
+        if length > engine.sizes.max_model_len or seqs * length > engine.sizes.kv_cache_tokens:
+            continue
+        prompts = [model.processor.from_token_ids(words(model.processor, rng, context)) for _ in range(seqs)]
+        replies = [engine.add(prompt, Sampling(max_new_tokens=new_tokens, ignore_eos=True))[0] for prompt in prompts]
+        while min(len(reply.token_ids) for reply in replies) < 4:
+            engine.step()
+        reached = context + round(statistics.mean(len(reply.token_ids) for reply in replies)) + steps // 2
+        step_ms = elapsed_ms(lambda: [engine.step() for _ in range(steps)]) / steps
+        yield Figure(f"decode step, {seqs} x {context} tokens", step_ms, _decode_floor(model, machine, seqs, reached))
+        if seqs == max(each for each, _ in cases) and jax.default_backend() != "cpu":
+            host = [(jax.block_until_ready(engine.runner.state), elapsed_ms(engine.step))[1] for _ in range(steps)]
+            yield Figure(f"host's part of that step, {seqs} sequences", statistics.median(host))
+        for reply in replies:
+            engine.cancel(reply)
+
+
+def _token_times(model: Model, prompt: Prompt, tokens: int) -> list[float]:
+    start = time.perf_counter()
+    return [1e3 * (time.perf_counter() - start) for _ in model.stream(prompt, max_new_tokens=tokens, ignore_eos=True)]
+
+
+def _encode_ms(model: Model, prompt: Prompt) -> float:
+    runner, (item,) = model.engine.runner, prompt.media
+    (start, end), patches = item.spans[0], math.prod(item.grid_thw)
+    size = next(size for size in runner.steps.sizes.buckets["encode"] if size >= patches)
+    # Row -1 keeps the results out of the feature store.
+    batch = EncodeBatch.build(runner.steps.config, [(Block(item, 0, start, end), np.full(end - start, -1))], size, 2)
+    on_device = jax.device_put(runner.join([batch] * runner.steps.sizes.shards), runner.steps.by_shard)
+    return median_ms(lambda: (runner.call("encode", size, on_device), jax.block_until_ready(runner.state)))
+
+
+def _weights(config: Config, key: str) -> float:
+    """How many of the weights under a key one token is multiplied by."""
+    experts = config.text.experts
+    share = experts.per_token / experts.count if experts else 1
+    chosen = [each for each in parameters(config) if key in each.hf_name]
+    return sum(math.prod(each.shape) * (share if "experts" in each.axes else 1) for each in chosen)
+
+
+def _vision_flops(config: Config, prompt: Prompt) -> float:
+    vision = config.vision
+    per_patch = (
+        _weights(config, ".blocks.")
+        + _weights(config, "patch_embed")
+        + _weights(config, "merger") / vision.merge_size**2
+    )
+    grids = [item.grid_thw for item in prompt.media]
+    return sum(t * h * w * (2 * per_patch + 4 * h * w * vision.hidden_size * vision.depth) for t, h, w in grids)
+
+
+def _prefill_flops(config: Config, tokens: int) -> float:
+    text = config.text
+    return tokens * (2 * _weights(config, ".layers.") + 2 * tokens * text.num_heads * text.head_dim * text.num_layers)
+
+
+def _decode_floor(model: Model, machine: Machine, seqs: int, context: int) -> float:
+    """For several sequences of a mixture of experts this is low, since together they choose more experts than one."""
+    steps = model.engine.steps
+    text, itemsize = steps.config.text, steps.packing.dtype.itemsize
+    weights = (_weights(steps.config, ".layers.") + text.vocab_size * text.hidden_size) * itemsize
+    return (
+        (weights + seqs * context * cache_bytes_per_token(steps.config, 1, itemsize))
+        / machine.bytes_per_ms
+        / steps.mesh.size
+    )

@@ -1,0 +1,102 @@
+"""transformers on the same prompts. It runs in a process of its own, which gives its memory back."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from qwen3vl_jax.benchmark.inputs import Workloads
+from qwen3vl_jax.benchmark.subject import INSTRUCT_SAMPLING, byte_processor
+from qwen3vl_jax.benchmark.timing import elapsed_ms, median_ms
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.processing import Processor, Prompt
+
+BATCH = 128
+
+
+def measure_peer(config: Config, workloads: Workloads, compiled: bool) -> dict[str, dict[str, float]]:
+    """Milliseconds by figure and setting. With `compiled`, also with a static cache, for which `generate` compiles."""
+    transformers.logging.set_verbosity_error()
+    device, processor = "cuda" if torch.cuda.is_available() else "cpu", byte_processor(config)
+    results: dict[str, dict[str, float]] = {}
+    for dtype in ["bfloat16"] if device == "cuda" else ["bfloat16", "float32"]:
+        with torch.device(device):
+            model = transformers.AutoModelForImageTextToText.from_config(_config(config), dtype=getattr(torch, dtype))
+        for name, ms in _figures(model.eval(), processor, workloads).items():
+            results.setdefault(name, {})[f"transformers {dtype}"] = ms
+        if compiled and device == "cuda":
+            only_photo = replace(workloads, mixed_requests=0)
+            for name, ms in _figures(model, processor, only_photo, cache_implementation="static").items():
+                results[name]["transformers compiled"] = ms
+        del model
+    return results
+
+
+def _figures(model: Any, processor: Processor, workloads: Workloads, **options: str) -> dict[str, float]:
+    def generate(inputs: dict[str, Any], tokens: int) -> None:
+        on_device = {name: value.to(model.device) for name, value in inputs.items()}
+        settings = {"max_new_tokens": tokens, "eos_token_id": None, "pad_token_id": 0}
+        out = model.generate(**on_device, **INSTRUCT_SAMPLING, **settings, **options).cpu()
+        assert out.shape[1] == inputs["input_ids"].shape[1] + tokens
+
+    single = {name: _inputs(processor, [prompt]) for name, prompt in workloads.single(processor, 0).items()}
+    whole = median_ms(partial(generate, single["photo"], workloads.new_tokens), 1)
+    figures = {
+        f"{name}, first token": median_ms(partial(generate, inputs, 1), workloads.repeats)
+        for name, inputs in single.items()
+        if name == "photo" or not options
+    }
+    figures["photo, each further token"] = (whole - figures["photo, first token"]) / (workloads.new_tokens - 1)
+    if workloads.mixed_requests:
+        # Sorted by length, so that a batch holds as little padding as it can.
+        prompts = sorted(workloads.mixed(processor, 1), key=lambda prompt: len(prompt.token_ids))
+        batches = [_inputs(processor, prompts[start : start + BATCH]) for start in range(0, len(prompts), BATCH)]
+        generate(batches[0], 2)
+        figures["mixed requests"] = sum(elapsed_ms(partial(generate, each, workloads.new_tokens)) for each in batches)
+    return figures
+
+
+def _inputs(processor: Processor, prompts: list[Prompt]) -> dict[str, Any]:
+    config, width = processor.config, max(len(prompt.token_ids) for prompt in prompts)
+    ids = np.stack(
+        [np.pad(prompt.token_ids, (width - len(prompt.token_ids), 0), constant_values=-1) for prompt in prompts]
+    )
+    kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+    inputs = {"input_ids": ids.clip(0), "attention_mask": ids >= 0, "mm_token_type_ids": kinds}
+    inputs = {name: value.astype(np.int64) for name, value in inputs.items()}
+    for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+        if items := [item for prompt in prompts for item in prompt.media if item.kind == kind]:
+            inputs[name] = np.concatenate([processor.pixel_values(item) for item in items])
+            inputs[f"{kind}_grid_thw"] = np.array([item.grid_thw for item in items])
+    return {name: torch.from_numpy(value) for name, value in inputs.items()}
+
+
+def _config(config: Config) -> Any:
+    text, vision, experts = config.text, config.vision, config.text.experts
+    text_config = {
+        **{name: getattr(text, name) for name in ("hidden_size", "intermediate_size", "head_dim", "vocab_size")},
+        "num_hidden_layers": text.num_layers,
+        "num_attention_heads": text.num_heads,
+        "num_key_value_heads": text.num_kv_heads,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": text.rope_theta,
+            "mrope_section": list(text.mrope_section),
+        },
+    }
+    if experts:
+        text_config |= {"num_experts": experts.count, "num_experts_per_tok": experts.per_token}
+        text_config["moe_intermediate_size"] = experts.intermediate_size
+    same = ("depth", "hidden_size", "intermediate_size", "num_heads", "num_position_embeddings")
+    vision_config = {name: getattr(vision, name) for name in same}
+    vision_config |= {"out_hidden_size": text.hidden_size, "deepstack_visual_indexes": list(vision.deepstack_indexes)}
+    return transformers.AutoConfig.for_model(
+        "qwen3_vl_moe" if experts else "qwen3_vl",
+        text_config=text_config,
+        vision_config=vision_config,
+        tie_word_embeddings=text.tie_embeddings,
+        **{name: value for name, value in vars(config).items() if name.endswith("_token_id")},
+    )

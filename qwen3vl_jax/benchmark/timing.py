@@ -1,0 +1,34 @@
+"""How a time is taken and reported."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Figure:
+    name: str
+    ms: float
+    floor_ms: float | None = None
+    """The bytes that must be read over the measured copy bandwidth, or the operations over the measured matmul rate."""
+    others: dict[str, float] = field(default_factory=dict)
+    """The same work, done by something else."""
+
+    def __str__(self) -> str:
+        notes = [f"{self.floor_ms / self.ms:.0%} of the floor's speed"] if self.floor_ms else []
+        notes += [f"{ms / self.ms:.2f}x {other} ({ms:.4g} ms)" for other, ms in self.others.items()]
+        return f"{self.name:<44}{self.ms:>10.4g} ms  {', '.join(notes)}"
+
+
+def elapsed_ms(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def median_ms(work: Callable[[], Any], repeats: int = 5) -> float:
+    """After one run that is not counted. `work` must wait for its own result."""
+    work()
+    return statistics.median(elapsed_ms(work) for _ in range(repeats))

@@ -1,0 +1,99 @@
+"""`qwen3vl bench`: random weights of a released shape, measured beside transformers and the machine's own limits."""
+
+import json
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import chain
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from qwen3vl_jax.cli.options import ModelFlags, stderr
+from qwen3vl_jax.errors import InputError
+
+
+def bench(
+    flags: ModelFlags,
+    short: Annotated[bool, Option("--short", help="Check the kernels and measure only the headline figures.")] = False,
+    peer: Annotated[bool, Option(help="Measure transformers too, if it and torch are installed.")] = True,
+    kernels_alone: Annotated[bool, Option(help="Check and time each Pallas kernel by itself.")] = True,
+    output: Annotated[Path | None, Option(help="Write the figures here as JSON.")] = None,
+    trace: Annotated[Path | None, Option(help="Write a profiler trace of one photo's answer into this folder.")] = None,
+) -> None:
+    """Measure speed with random weights. --model may be a size, such as 8B; nothing is downloaded for it."""
+    if output and not output.parent.is_dir():
+        raise InputError(f"Cannot write {output}: there is no such folder.")
+    config = flags.config()
+    import jax
+
+    from qwen3vl_jax.benchmark.inputs import Workloads
+    from qwen3vl_jax.benchmark.kernels import Machine, kernel_figures
+    from qwen3vl_jax.benchmark.ours import decode_figures, request_figures
+    from qwen3vl_jax.benchmark.subject import random_model
+    from qwen3vl_jax.engine.setup import choose_dtype, choose_mesh, use_compilation_cache
+    from qwen3vl_jax.engine.sizes import Limits
+    from qwen3vl_jax.kernels.choose import choose_kernels
+
+    # Other processes are asked, and transformers goes first, because jax keeps a device's memory once it has it.
+    workloads = Workloads(decode=((1, 1024), (128, 1024), (1, 32_768)), video=None, repeats=3) if short else Workloads()
+    if _in_own_process(_platform) == "cpu":
+        workloads = Workloads(16, document=(720, 1280), video=None, mixed_requests=0, decode=((8, 128),), repeats=1)
+    with_peer = peer and all(map(find_spec, ("torch", "transformers")))
+    if peer and not with_peer:
+        stderr.print('Leaving transformers out. To measure it too, run: pip install ".[verify]"')
+    theirs = _in_own_process(_peer, config, workloads, not short) if with_peer else {}
+
+    flags.start_jax()
+    use_compilation_cache()
+    mesh = choose_mesh(config, flags.mesh)
+    dtype = choose_dtype(flags.dtype, config, mesh, flags.kernels)
+    machine, kernels = Machine.measure(dtype), choose_kernels(flags.kernels, config, mesh, dtype)
+    report: dict[str, Any] = {
+        "model": flags.model,
+        "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
+        "dtype": dtype.name,
+        "versions": {name: version(name) for name in ("jax", *(("torch", "transformers") if with_peer else ()))},
+        "copy_gb_per_s": round(machine.bytes_per_ms / 1e6),
+        "matmul_tflop_per_s": round(machine.flops_per_ms / 1e9, 2),
+    }
+    print(json.dumps(report), flush=True)
+    report |= {"workloads": asdict(workloads), "figures": []}
+
+    def show(figures: Any) -> None:
+        for figure in figures:
+            figure.others |= theirs.get(figure.name, {})
+            print(figure, flush=True)
+            report["figures"].append(asdict(figure))
+            if output:
+                output.write_text(json.dumps(report, indent=1))
+
+    if kernels_alone and kernels.name != "xla":
+        show(kernel_figures(config, kernels, dtype, machine, short))
+    model = random_model(config, flags.mesh, dtype=dtype, kernels=flags.kernels, limits=Limits(**flags.limits))
+    report["kernels"] = model.engine.steps.model.kernels.name
+    show(chain(request_figures(model, workloads, machine), decode_figures(model, workloads.decode, machine)))
+    print(f"Compiling {len(model.engine.steps.programs)} programs took {model.engine.steps.compile_seconds:.0f} s.")
+    if trace:
+        with jax.profiler.trace(trace):
+            model.generate(workloads.single(model.processor, 2**20)["photo"], max_new_tokens=8, ignore_eos=True)
+
+
+def _in_own_process(function: Any, *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _platform() -> str:
+    import jax
+
+    return jax.default_backend()
+
+
+def _peer(*arguments: Any) -> dict[str, dict[str, float]]:
+    from qwen3vl_jax.benchmark.peer import measure_peer
+
+    return measure_peer(*arguments)

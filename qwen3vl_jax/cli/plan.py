@@ -1,0 +1,78 @@
+"""`qwen3vl plan`: what a model needs of a slice, from its config.json alone."""
+
+import json
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from qwen3vl_jax.cli.options import ModelFlags
+from qwen3vl_jax.errors import SetupError
+
+if TYPE_CHECKING:
+    from qwen3vl_jax.planning.plan import Plan
+
+
+def plan(
+    flags: ModelFlags,
+    topology: Annotated[str | None, Option(help="A slice such as v6e-32 or h100-8, or a chip such as v6e.")] = None,
+    compile: Annotated[bool, Option("--compile", help="Compile the real steps, and report their memory.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one object for each slice.")] = False,
+) -> None:
+    """Tell whether a model fits a slice, or find the smallest that would do. --model may be a size, such as 32B."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Planning must not take hold of this machine's own accelerators.
+    from qwen3vl_jax.engine.sizes import Limits
+    from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
+    from qwen3vl_jax.planning.slices import CHIPS, find_slices
+    from qwen3vl_jax.sharding import parse_mesh
+
+    if flags.dtype not in ("auto", "bfloat16", "float32"):
+        raise SetupError(f"The dtype {flags.dtype!r} is not one of auto, bfloat16 and float32.")
+    config, limits = flags.config(), Limits(**flags.limits)
+    dtype, mesh = flags.dtype.replace("auto", "bfloat16"), parse_mesh(flags.mesh) if flags.mesh else None
+
+    def smallest(family: str) -> "Plan | None":
+        plans = (make_plan(config, each, None, dtype, limits) for each in find_slices(family))
+        return next((each for each in plans if each.obstacle is None), None)
+
+    summaries = []
+    for name in (
+        [topology] if topology else [name for name, chip in CHIPS.items() if chip.platform == "tpu" or not compile]
+    ):
+        slices = find_slices(name)
+        if mesh and len(slices) > 1:
+            raise SetupError("--mesh needs a whole slice's name, such as --topology v6e-32.")
+        found = (len(slices) > 1 and smallest(name)) or make_plan(config, slices[-1], mesh, dtype, limits)
+        if compile and found.sizes:
+            found = compile_plan(found, planned_steps(found))
+        other = smallest(slices[0].family) if found.sizes is None else None
+        summaries.append(found.summary() | {"smallest_that_fits": other and str(other.slice)})
+    print("\n".join(map(json.dumps, summaries)) if as_json else _table(summaries))
+
+
+def _table(summaries: list[dict[str, Any]]) -> str:
+    from qwen3vl_jax.sharding import format_mesh
+
+    header = [
+        "slice",
+        "mesh",
+        "weights GiB",
+        "cache GiB",
+        "temporaries GiB",
+        "cached tokens",
+        "context",
+        "decode floor ms",
+    ]
+    rows, notes = [header, ["---"] * len(header)], ["GiB are per device. Nothing was run."]
+    for each in summaries:
+        temporaries = max((program["temporary_bytes"] for program in each["programs"].values()), default=None)
+        sizes = each["weight_bytes_per_device"], each["kv_cache_bytes_per_device"], temporaries
+        rows.append([each["topology"], format_mesh(each["mesh"])])
+        rows[-1] += ["not compiled" if size is None else f"{size / 2**30:.1f}" for size in sizes]
+        rows[-1] += [f"{each['kv_cache_tokens']:,}", f"{each['max_model_len']:,}", f"{each['decode_floor_ms']:.1f}"]
+        if not each["fits"]:
+            advice = f" {each['smallest_that_fits']} would do." if each["smallest_that_fits"] else ""
+            notes.append(f"It does not fit {each['topology']}. {each['obstacle']}{advice}")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    return "\n".join([*lines, "", *notes])

@@ -1,0 +1,1 @@
+"""Tells whether a model fits a slice, before the slice is rented."""

@@ -1,0 +1,130 @@
+"""A model on a slice, sized by the engine's own rules, and if asked compiled by the real compiler."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from qwen3vl_jax.checkpoint.names import parameters
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.setup import device_bytes
+from qwen3vl_jax.engine.sizes import Limits, Sizes, cache_bytes_per_token, fit_sizes
+from qwen3vl_jax.engine.steps import Steps
+from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.kernels.choose import choose_kernels
+from qwen3vl_jax.model import Qwen3VL
+from qwen3vl_jax.planning.slices import Slice
+from qwen3vl_jax.planning.topology import h100_devices, tpu_devices
+from qwen3vl_jax.processing.settings import RELEASED_OPTIONS
+from qwen3vl_jax.processing.sizing import largest_block
+from qwen3vl_jax.sharding import MESH_AXES, check_mesh, make_mesh, mesh_shapes, on_mesh
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    slice: Slice
+    mesh: dict[str, int]
+    dtype: Any
+    weight_bytes: int
+    """On one device, like the other counts of bytes."""
+    decode_bytes: int
+    """The least that one step of one sequence reads on the busiest device, the cache aside."""
+    sizes: Sizes | None
+    """None if the model does not fit."""
+    obstacle: str | None = None
+    programs: dict[str, dict[str, int]] = field(default_factory=dict)
+    """The compiler's memory figures, once compiled."""
+
+    @property
+    def cache_bytes(self) -> int:
+        tokens = self.sizes.pages * self.sizes.page_size if self.sizes else 0
+        return tokens * cache_bytes_per_token(self.config, self.mesh["tensor"], self.dtype.itemsize)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "topology": str(self.slice),
+            "fits": self.obstacle is None,
+            "compiled": bool(self.programs),
+            "mesh": self.mesh,
+            "weight_bytes_per_device": self.weight_bytes,
+            "kv_cache_bytes_per_device": self.cache_bytes,
+            "kv_cache_tokens": self.sizes.kv_cache_tokens * self.mesh["data"] if self.sizes else 0,
+            "max_model_len": self.sizes.max_model_len if self.sizes else 0,
+            "decode_floor_ms": 1e3 * self.decode_bytes / self.slice.chip.bandwidth,
+            "obstacle": self.obstacle,
+            "programs": self.programs,
+        }
+
+
+def make_plan(
+    config: Config,
+    slice: Slice,
+    mesh: dict[str, int] | None = None,
+    dtype: Any = jnp.bfloat16,
+    limits: Limits | None = None,
+) -> Plan:
+    dtype, chip = jnp.dtype(dtype), slice.chip
+    mesh = mesh or mesh_shapes(config, slice.devices)[0]
+    check_mesh(config, mesh, slice.devices)
+    replica: Any = AbstractMesh(tuple({**mesh, "data": 1}[axis] for axis in MESH_AXES), MESH_AXES)
+    weights = device_bytes(Packing(config, replica, dtype, stacked=True).shapes)
+    plan = Plan(config, slice, mesh, dtype, weights, decode_bytes(config, replica, dtype), None)
+    if weights >= chip.memory:
+        return replace(
+            plan, obstacle=f"The weights take {weights / 2**30:.1f} of {chip.memory / 2**30:.1f} GiB a device."
+        )
+    block = largest_block(RELEASED_OPTIONS, config.vision)
+    try:
+        sizes = fit_sizes(config, limits or Limits(), mesh, dtype.itemsize, chip.platform, chip.memory - weights, block)
+    except SetupError as error:
+        return replace(plan, obstacle=str(error))
+    return replace(plan, sizes=sizes)
+
+
+def decode_bytes(config: Config, mesh: Any, dtype: Any) -> int:
+    """The decoder's weights and the head; of the experts, a device's share of the chosen ones."""
+    total, experts = 0, config.text.experts
+    for each in parameters(config):
+        if each.path[0] == "visual" or ("embed_tokens" in each.path and not config.text.tie_embeddings):
+            continue
+        shape = list(on_mesh(mesh, each.axes, each.shape, dtype).sharding.shard_shape(each.shape))
+        if experts and "experts" in each.axes:
+            shape[0] = math.ceil(shape[0] * experts.per_token / experts.count)
+        total += math.prod(shape) * jnp.dtype(dtype).itemsize
+    return total
+
+
+def planned_steps(plan: Plan) -> Steps:
+    """The steps that an engine would run on the slice, on devices that exist only for the compiler."""
+    assert plan.sizes is not None
+    slice = plan.slice
+    if slice.chip.platform == "tpu":
+        devices = tpu_devices(f"{slice.family}:{slice.chip.grids[slice.count]}")
+    elif slice.family == "h100":
+        devices = h100_devices(slice.devices)
+    else:
+        raise SetupError("--compile needs a TPU slice or H100s.")
+    mesh = make_mesh({**plan.mesh, "data": 1}, devices)
+    model = Qwen3VL(plan.config, plan.dtype, choose_kernels("auto", plan.config, mesh, plan.dtype))
+    return Steps(model, Packing(plan.config, mesh, plan.dtype, stacked=True), plan.sizes)
+
+
+def compile_plan(plan: Plan, steps: Steps) -> Plan:
+    """Compiles the largest bucket of each step, which needs the most memory."""
+    programs = {}
+    for name in ("encode", "prefill", "decode", "sample_full"):
+        try:
+            memory: Any = steps.program(name, steps.sizes.buckets[name][-1]).memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            return replace(plan, obstacle=f"The compiler refused the {name} step: {str(error).splitlines()[0][:300]}")
+        programs[name] = {"argument_bytes": memory.argument_size_in_bytes, "temporary_bytes": memory.temp_size_in_bytes}
+    # A step is handed only the weights that it uses, so its own arguments say too little.
+    held = plan.weight_bytes + device_bytes(steps.state_shapes)
+    peak = held + max(each["temporary_bytes"] for each in programs.values())
+    obstacle = f"The compiled steps need {peak / 2**30:.1f} GiB a device." if peak > plan.slice.chip.memory else None
+    return replace(plan, programs=programs, obstacle=obstacle)

@@ -1,0 +1,63 @@
+"""The chips, and the slices in which they are rented."""
+
+from dataclasses import dataclass
+
+from qwen3vl_jax.errors import SetupError
+
+GIB = 2**30
+_FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8"}
+_CARDS = dict.fromkeys((1, 2, 4, 8, 16), "")
+
+
+@dataclass(frozen=True)
+class Chip:
+    platform: str
+    memory: int
+    """What a program may use on one JAX device: the TPU compiler's limit, or the 92% of a card that we ask for."""
+    bandwidth: float
+    """Peak bytes a second on one JAX device."""
+    grids: dict[int, str]
+    """By the number in a slice's name."""
+    counted_per_device: int = 1
+    """The names of v4 and v5p slices count cores, two to a device."""
+
+
+CHIPS = {
+    "v4": Chip("tpu", int(30.75 * GIB), 1230e9, _CUBES, 2),
+    "v5e": Chip("tpu", int(15.75 * GIB), 820e9, _FLAT),
+    "v5p": Chip("tpu", int(95.73 * GIB), 2460e9, _CUBES, 2),
+    "v6e": Chip("tpu", int(31.24 * GIB), 1640e9, _FLAT),
+    "tpu7x": Chip("tpu", int(94.74 * GIB), 3700e9, _CUBES),
+    "h100": Chip("gpu", int(0.92 * 79.1 * GIB), 3350e9, _CARDS),
+    "h200": Chip("gpu", int(0.92 * 139.8 * GIB), 4800e9, _CARDS),
+}
+
+
+@dataclass(frozen=True)
+class Slice:
+    family: str
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.family}-{self.count}"
+
+    @property
+    def chip(self) -> Chip:
+        return CHIPS[self.family]
+
+    @property
+    def devices(self) -> int:
+        return self.count // self.chip.counted_per_device
+
+
+def find_slices(name: str) -> list[Slice]:
+    """The slice that `v6e-32` names, or for `v6e` all of that chip's, the smallest first."""
+    family, _, count = name.strip().lower().partition("-")
+    family = {"v5litepod": "v5e", "v7x": "tpu7x"}.get(family, family)
+    if family not in CHIPS:
+        raise SetupError(f"There is no chip {family!r}. Name a slice such as v6e-32, of {', '.join(CHIPS)}.")
+    known = [Slice(family, size) for size in CHIPS[family].grids]
+    if found := [each for each in known if count in ("", str(each.count))]:
+        return found
+    raise SetupError(f"There is no slice {name}. These are known: {', '.join(map(str, known))}.")
