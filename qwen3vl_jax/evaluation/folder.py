@@ -1,0 +1,160 @@
+"""A run's folder. Every file is written whole and then named, so that it suits an object store and survives a kill.
+
+run.json            the format's version, and the settings that a resumed run must share
+attempts/*.json     one for each start: its command, hosts and versions
+parts/*.jsonl       predictions, in the order in which they came
+verdicts/*.jsonl    what a judge said
+"""
+
+import json
+import logging
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from etils.epath import Path
+
+from qwen3vl_jax.errors import InputError, SetupError
+from qwen3vl_jax.evaluation.index import Index
+
+FORMAT_VERSION = 1
+
+Record = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+def new_name() -> str:
+    """Sorts by time, and no two hosts or attempts choose the same."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:8]}"
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).expanduser()
+        self._unsaved: list[Record] = []
+        self._saving = threading.Lock()
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Callable[[str], Any]]:
+        """Yields a function that takes text. The file appears, or replaces the old one, only if all went well."""
+        target = self.path / name
+        draft = target.parent / f"{target.name}.{uuid.uuid4().hex[:8]}.tmp"
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("wb") as stream:
+                yield lambda text: stream.write(text.encode(errors="backslashreplace"))
+            draft.replace(target)
+        except BaseException as error:
+            with suppress(OSError):
+                draft.unlink()
+            if isinstance(error, OSError):
+                reason = error.strerror or error
+                raise SetupError(f"Cannot write {target}: {reason}. Check --output and its free space.") from None
+            raise
+
+    def write_json(self, name: str, value: Any) -> None:
+        with self.writing(name) as write:
+            write(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+    def add(self, prediction: Record) -> None:
+        """Any thread may call it. The prediction is safe after the next `save`."""
+        self._unsaved.append(prediction)
+
+    def save(self) -> None:
+        with self._saving:
+            predictions = self._unsaved[:]
+            self.write_part("parts", predictions)
+            del self._unsaved[: len(predictions)]
+
+    def write_part(self, kind: str, records: list[Record]) -> None:
+        if records:
+            with self.writing(f"{kind}/{new_name()}.jsonl") as write:
+                write("".join(json.dumps(record) + "\n" for record in records))
+
+    def read_parts(self, kind: str) -> Index:
+        """Each id's first response, else its last error."""
+        records, files = Index(), self._list(f"{kind}/*.jsonl")
+        with ThreadPoolExecutor(16) as pool:
+            for start in range(0, len(files), 16):
+                for part in pool.map(_read_part, files[start : start + 16]):
+                    for record in part:
+                        if "response" not in (records.get(record["id"]) or ()):
+                            records[record["id"]] = record
+        return records
+
+    def has_responses(self) -> bool:
+        return any("response" in record for file in self._list("parts/*.jsonl") for record in _read_part(file))
+
+    def attempts(self) -> list[Record]:
+        return [_read_json(file) for file in self._list("attempts/*.json")]
+
+    def settings(self) -> Record | None:
+        if not self._list("run.json"):
+            return None
+        run = _read_json(self.path / "run.json")
+        if run.get("format_version") != FORMAT_VERSION or not isinstance(run.get("settings"), dict):
+            raise InputError(
+                f"{self.path / 'run.json'} has format version {run.get('format_version')!r:.20}, and this release "
+                f"reads version {FORMAT_VERSION}. Upgrade qwen3vl_jax, or choose another --output."
+            )
+        return run["settings"]
+
+    def require(self, settings: Record) -> None:
+        """Refuses to mix responses made with other settings into this run."""
+        saved = self.settings()
+        if saved is None:
+            if self.has_responses() or self._list("predictions.jsonl"):
+                raise InputError(f"{self.path} holds predictions but no run.json. Choose another --output.")
+        elif (changes := differences(saved, settings)) and self.has_responses():
+            raise InputError(
+                f"{self.path} holds a run with other settings: {changes}. Use the same ones, or another --output."
+            )
+
+    def begin(self, settings: Record) -> None:
+        self.write_json("run.json", {"format_version": FORMAT_VERSION, "settings": settings})
+
+    def _list(self, pattern: str) -> list[Path]:
+        # A bucket's `glob` asks the store each time, while `iterdir` may answer from before another host wrote.
+        return sorted(self.path.glob(pattern))
+
+
+def differences(old: Record, new: Record) -> str:
+    found = []
+    for name, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(name), dict):
+            found.append(differences(old[name], dict.fromkeys(old[name]) | value))
+        elif old.get(name) != value:
+            found.append(f"{name} is {old.get(name)!s:.20} there and {value!s:.20} here")
+    return "; ".join(filter(None, found))
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise SetupError(f"Cannot read {file}: {error.strerror or error}.") from None
+
+
+def _read_json(file: Path) -> Record:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(_read(file)), dict):
+            return value
+    raise InputError(f"{file} is damaged. Restore it, or choose another --output.")
+
+
+def _read_part(file: Path) -> list[Record]:
+    """A machine that loses power can leave a named file short."""
+    records = []
+    for number, line in enumerate(_read(file).splitlines(), 1):
+        with suppress(ValueError):
+            record = json.loads(line)
+            if isinstance(record, dict) and "id" in record and record.keys() & {"response", "error"}:
+                records.append(record)
+                continue
+        log.warning("%s, line %d is damaged, and counts as not done.", file, number)
+    return records

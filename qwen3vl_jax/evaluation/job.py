@@ -1,0 +1,140 @@
+"""One attempt at a run, as each host goes through it: agree on what is left, answer it, and wait for the others."""
+
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from qwen3vl_jax.api import load
+from qwen3vl_jax.checkpoint.folder import open_weights
+from qwen3vl_jax.checkpoint.hub import is_hub_id, locate
+from qwen3vl_jax.engine.setup import choose_dtype
+from qwen3vl_jax.engine.sizes import Limits
+from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.evaluation.dataset import Dataset
+from qwen3vl_jax.evaluation.folder import Record, RunFolder, differences, new_name
+from qwen3vl_jax.evaluation.peers import Peers
+from qwen3vl_jax.evaluation.predict import predict, run_replicas, share
+from qwen3vl_jax.evaluation.progress import Progress
+from qwen3vl_jax.evaluation.replicas import device_memory, replica_meshes
+from qwen3vl_jax.evaluation.sample import Sample
+from qwen3vl_jax.evaluation.settings import budgeted, fingerprint, given, official_sampling, versions
+from qwen3vl_jax.processing import MediaOptions, Processor
+from qwen3vl_jax.sharding import format_mesh
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user asked for."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    mesh: str | None
+    kernels: str
+    limits: Limits
+    sampling: Mapping[str, Any]
+    media: MediaOptions
+
+
+def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers) -> None:
+    """Afterwards the folder has a prediction for every sample. Those that failed before are tried again."""
+    # First, because JAX gives the hosts only minutes to find each other's devices.
+    memory = min(peers.gather("memory", device_memory()))
+    folder.settings()
+    saved = folder.read_parts("parts")
+
+    def is_left(sample: Sample) -> bool:
+        return "response" not in (saved.get(sample.id) or ())
+
+    total = left = 0
+    for sample in dataset.checked():
+        total, left = total + 1, left + is_left(sample)
+
+    path = locate(choices.model, choices.revision)
+    weights = open_weights(path)
+    processor = budgeted(Processor.from_folder(path), dataset.task.media, choices.media)
+    sampling = replace(official_sampling(processor), **choices.sampling)
+    meshes = replica_meshes(
+        weights.config, jax.devices(), choices.mesh, choices.dtype, choices.limits, processor.max_image_tokens, memory
+    )
+    own = [mesh for mesh in meshes if mesh.local_devices]
+    dtype = str(choose_dtype(choices.dtype, weights.config, own[0], choices.kernels))
+    settings = {
+        "task": dataset.task.name,
+        "data_sha256": dataset.digest,
+        "model_fingerprint": fingerprint(path, weights, processor),
+        "dtype": dtype,
+        "max_model_len": choices.limits.max_model_len,
+        "sampling": given(sampling),
+        "media": given(processor.settings.options),
+    }
+    folder.require(settings)
+    shape = format_mesh({**own[0].shape, "data": len(meshes)})
+    _agree(peers, {**settings, "mesh": shape, "limits": vars(choices.limits), "samples": total, "samples_left": left})
+    if peers.index == 0:
+        line = f"Task {dataset.task.name}: {left:,} of {total:,} samples to do, on the mesh {shape}."
+        print(line, file=sys.stderr, flush=True)
+    if not left:
+        return
+
+    attempt: Record = {
+        "name": new_name(),
+        "model": choices.model,
+        # The hub's cache names a model's folder after its commit.
+        "revision": path.name if is_hub_id(choices.model) else None,
+        "data": dataset.pattern,
+        "hosts": peers.count,
+        "device": own[0].devices.flat[0].device_kind,
+        "mesh": shape,
+        "limits": vars(choices.limits),
+        "versions": versions(),
+    }
+    _begin(peers, folder, settings, attempt)
+    progress, loaded = Progress(total, total - left), threading.Lock()
+
+    def answer(mesh: Mesh, samples: Iterator[Sample]) -> Iterator[Record]:
+        model = load(path, dtype=dtype, mesh=mesh, kernels=choices.kernels, processor=processor, **vars(choices.limits))
+        if peers.index == 0 and loaded.acquire(blocking=False):
+            attempt.update(kernels=model.engine.steps.model.kernels.name, context=model.engine.sizes.max_model_len)
+            folder.write_json(f"attempts/{attempt['name']}.json", attempt)
+            progress.restart_clock()
+        # A decoded clip takes a hundred megabytes.
+        return predict(model, samples, sampling, look_ahead=8 if dataset.task.media.max_frames else 32)
+
+    def report(done: int | None = None) -> None:
+        peers.done = peers.done if done is None else done
+        if peers.index == 0:
+            progress.show(peers.done_by_all)
+
+    run_replicas(own, share(filter(is_left, dataset), meshes), answer, folder, report)
+    attempt["samples_by_host"] = peers.gather("finished", peers.done, report)
+    if peers.index == 0:
+        folder.write_json(f"attempts/{attempt['name']}.json", attempt)
+        progress.show(left, last=True)
+
+
+def _agree(peers: Peers, view: Record) -> None:
+    """Nobody writes before all have read the folder, so all deal out the same samples."""
+    if changes := differences(peers.gather("view", view)[0], view):
+        raise SetupError(
+            f"This host and host 0 differ: {changes}. Give all hosts the same command, model and data, and an --output "
+            "that all can reach."
+        )
+
+
+def _begin(peers: Peers, folder: RunFolder, settings: Record, attempt: Record) -> None:
+    if peers.index == 0:
+        folder.begin(settings)
+        folder.write_json(f"attempts/{attempt['name']}.json", attempt)
+    name = peers.gather("attempt", attempt["name"])[0]
+    if not any(each.get("name") == name for each in folder.attempts()):
+        raise SetupError(
+            f"This host does not see what host 0 wrote in {folder.path}. "
+            "Give an --output that all hosts share, such as a gs:// path."
+        )
+    peers.gather("begun", True)

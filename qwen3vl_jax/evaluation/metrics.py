@@ -1,0 +1,119 @@
+"""Each benchmark's metric. One takes a sample and a response, and gives None if it finds no answer there."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rapidfuzz.distance import Levenshtein
+
+from qwen3vl_jax.evaluation import answers
+from qwen3vl_jax.evaluation.sample import Sample
+
+
+class Grade(NamedTuple):
+    answer: str
+    """What was read from the response."""
+    score: float
+    """From 0 to 1."""
+
+
+def accuracy(sample: Sample, response: str) -> Grade | None:
+    """The right letter, or without options the right words."""
+    if sample.options:
+        letter = answers.choice(response, sample.options)
+        return Grade(letter, letter in sample.answers) if letter else None
+    found = {answers.normal(response), answers.normal(answers.stated(response))}
+    return Grade(answers.stated(response), any(answers.normal(right) in found for right in sample.answers))
+
+
+def mmmu_accuracy(sample: Sample, response: str) -> Grade | None:
+    """An open answer is right if a conclusion has its words, or its number to two decimals."""
+    if sample.options:
+        return accuracy(sample, response)
+    ends = answers.conclusions(response)
+    numbers = {round(float(each.replace(",", "")), 2) for end in ends for each in re.findall(answers.NUMBER, end)}
+    values = [_float(right.replace(",", "")) for right in sample.answers]
+    if values and None not in values and not numbers:
+        return None
+
+    def is_given(right: str, value: float | None) -> bool:
+        if value is not None:
+            return round(value, 2) in numbers
+        # One character would be found in any sentence.
+        pattern = rf"(?<!\w){re.escape(right)}(?!\w)" if len(right) == 1 else re.escape(right)
+        return any(re.search(pattern, end, re.IGNORECASE) for end in ends)
+
+    return Grade(response, any(map(is_given, sample.answers, values)))
+
+
+def contains(sample: Sample, response: str) -> Grade:
+    """OCRBench. Formulas keep their letter case and lose their spaces."""
+    is_formula = sample.labels.get("category") == "Handwritten Mathematical Expression Recognition"
+
+    def clean(text: str) -> str:
+        text = text.strip().replace("\n", " ")
+        return text.replace(" ", "") if is_formula else text.lower()
+
+    return Grade(response, any(clean(right) in clean(response) for right in sample.answers))
+
+
+def anls(sample: Sample, response: str) -> Grade:
+    """DocVQA: one minus the edit distance over the longer length, to the nearest answer. Under a half counts as 0."""
+
+    def similarity(right: str) -> float:
+        distance = Levenshtein.distance(*(" ".join(text.lower().split()) for text in (response, right)))
+        return 1 - distance / max(len(response), len(right), 1)
+
+    best = max(map(similarity, sample.answers), default=0)
+    return Grade(response, best if best >= 0.5 else 0)
+
+
+def relaxed_accuracy(sample: Sample, response: str) -> Grade:
+    """ChartQA: a number within 5%, else the same text. As in the benchmark's code, 50% is 0.5 and 0 is text."""
+
+    def value(text: str) -> float | None:
+        number = _float(text.rstrip("%"))
+        return number / 100 if number and text.endswith("%") else number
+
+    def matches(right: str) -> bool:
+        given, wanted = value(response), value(right)
+        if given is not None and wanted:
+            return abs(given - wanted) / abs(wanted) <= 0.05
+        return response.lower() == right.lower()
+
+    return Grade(response, any(matches(right.strip()) for right in sample.answers))
+
+
+def mathvista_accuracy(sample: Sample, response: str) -> Grade | None:
+    """An integer answer drops its fraction, and a float is rounded to the question's precision."""
+    kind, right = sample.row.text("answer_type").strip(), "".join(sample.answers[:1]).strip()
+    if sample.options or kind == "text":
+        return accuracy(sample, response)
+    if kind == "list":
+        values = answers.number_list(response)
+        text = str([int(each) if each.is_integer() else each for each in values or []])
+        return Grade(text, values == answers.number_list(right)) if values else None
+    if (number := answers.number(response)) is None:
+        return None
+    places = _float(sample.row.text("precision")) or len(right.partition(".")[2])
+    number = int(number) if kind == "integer" or not places else round(number, int(places))
+    return Grade(str(number), number == _float(right))
+
+
+def box_accuracy(sample: Sample, response: str) -> Grade | None:
+    """RefCOCO: the first box overlaps the right one by at least half of their union."""
+    box = answers.box(response)
+    return Grade(str(box), any(iou(box, json.loads(right)) >= 0.5 for right in sample.answers)) if box else None
+
+
+def iou(a: Sequence[float], b: Sequence[float]) -> float:
+    common = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    return common and common / (sum((x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (a, b)) - common)
+
+
+def _float(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None

@@ -1,0 +1,138 @@
+"""What the hosts of a job tell each other, and how all of them stop when one does.
+
+They talk through the key-value store of JAX's coordinator, which needs no device: a host that waits in a collective for
+a dead one can still be told.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+import jax
+from jax._src.distributed import global_state  # JAX has no public way to the store.
+
+from qwen3vl_jax.errors import Qwen3VLError, SetupError
+
+BEAT_SECONDS = 0.5
+RESUME = "What was finished is saved. Run the same command again to resume."
+
+
+class _Signalled(BaseException):
+    pass
+
+
+class Peers:
+    """Inside its `with`, a signal, a lost host or an error on any host calls `save` and ends every process.
+
+    They end through `os._exit`, since threads may be stuck on the devices and JAX's own exit waits for all hosts.
+    """
+
+    def __init__(self, timeout: float, save: Callable[[], None]) -> None:
+        self._client: Any = global_state.client
+        self.index, self.count = global_state.process_id, global_state.num_processes
+        self.done = 0
+        """How many samples this host has finished. The others hear of it."""
+        self._timeout, self._save = timeout, save
+        self._states: dict[int, dict[str, Any]] = {}
+        self._handlers: dict[int, Any] = {}
+        self._finished, self._ending = threading.Event(), threading.Lock()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+
+    @property
+    def done_by_all(self) -> int:
+        return self.done + sum(state["done"] for host, state in self._states.items() if host != self.index)
+
+    def __enter__(self) -> "Peers":
+        if self._client:
+            self._watcher.start()
+        elif jax.process_count() > 1:
+            raise SetupError("This TPU slice has several hosts. Run the command on each, with --coordinator auto.")
+        if threading.current_thread() is threading.main_thread():
+            # After jax.distributed, whose own handler swallows SIGTERM.
+            self._handlers = {number: signal.signal(number, _raise) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if isinstance(error, _Signalled):
+            self._end(f"Stopped by {signal.Signals(error.args[0]).name}. {RESUME}", 128 + error.args[0])
+        if not self._client:
+            self._save()
+        elif isinstance(error, Qwen3VLError):
+            self._end(str(error), 2)
+        elif error:
+            if isinstance(error, jax.errors.JaxRuntimeError):
+                # A collective fails when a host dies. If that is the cause, the watcher will name the host.
+                time.sleep(self._timeout + 4 * BEAT_SECONDS)
+            traceback.print_exception(error)
+            self._end(f"{error!r:.300}. {RESUME}", 1)
+        else:
+            self._finished.set()
+            self._watcher.join()
+            # Now, while all are here: at exit the others would give up on a first host that is still scoring.
+            jax.distributed.shutdown()
+
+    def gather(self, topic: str, value: Any, waiting: Callable[[], None] = lambda: None) -> list[Any]:
+        """Every host's value, once all have given one. A topic serves once."""
+        if not self._client:
+            return [value]
+        self._put(topic, value)
+        while len(values := self._get(topic)) < self.count:
+            waiting()
+            time.sleep(0.1)
+        return [values[host] for host in range(self.count)]
+
+    def _put(self, topic: str, value: Any) -> None:
+        self._client.key_value_set(f"evaluate/{topic}/{self.index}", json.dumps(value), allow_overwrite=True)
+
+    def _get(self, topic: str) -> dict[int, Any]:
+        entries = self._client.key_value_dir_get(f"evaluate/{topic}/")
+        return {int(key.rpartition("/")[2]): json.loads(value) for key, value in entries}
+
+    def _watch(self) -> None:
+        """Counts its own beats, not seconds, so that a host that was itself held up does not blame the others."""
+        heard, beat = dict.fromkeys(range(self.count), 0), 0
+        while not self._finished.wait(BEAT_SECONDS):
+            beat += 1
+            try:
+                self._put("state", {"beat": beat, "done": self.done})
+                states, ended = self._get("state"), self._get("ended")
+            except jax.errors.JaxRuntimeError:
+                self._end(f"Host 0, the coordinator, was lost. {RESUME}", 2)
+            heard |= {host: beat for host, state in states.items() if state != self._states.get(host)}
+            self._states = states
+            for host, message in ended.items():
+                self._end(message if message.startswith("Host ") else f"Host {host}: {message}", 2)
+            if lost := [host for host, last in heard.items() if (beat - last) * BEAT_SECONDS > self._timeout]:
+                silence = f"Host {lost[0]} was lost: nothing came from it for {self._timeout:g} s."
+                self._end(f"{silence} {RESUME}", 2, len(lost))
+
+    def _end(self, message: str, status: int, lost: int = 0) -> NoReturn:
+        self._ending.acquire()
+        try:
+            try:
+                self._save()
+            except Qwen3VLError as error:
+                message = str(error)
+            print(f"Error: {message}", file=sys.stderr, flush=True)
+            if self._client:
+                self._put("ended", message)
+                # JAX aborts the others once the coordinator has gone, so it lets them save and leave first.
+                deadline = time.monotonic() + 15
+                while self.index == 0 and len(self._get("ended")) < self.count - lost and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                time.sleep(2 * BEAT_SECONDS * (self.index == 0))
+        finally:
+            os._exit(status)
+
+
+def _raise(number: int, frame: Any) -> NoReturn:
+    raise _Signalled(number)

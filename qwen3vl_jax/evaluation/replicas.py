@@ -1,0 +1,84 @@
+"""Divides the devices among replicas of the model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.setup import device_bytes, host_memory
+from qwen3vl_jax.engine.sizes import Limits, fit_sizes
+from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.sharding import check_mesh, format_mesh, make_mesh, mesh_shapes, parse_mesh
+
+WANTED_CONTEXT = 2**16
+"""Without --max-model-len, a replica must have room for this: the longest official reply and a video before it."""
+
+
+def device_memory() -> int:
+    device = jax.local_devices()[0]
+    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def replica_meshes(
+    config: Config,
+    devices: Sequence[Any],
+    mesh: str | None,
+    dtype: str,
+    limits: Limits,
+    block_tokens: int,
+    memory: int,
+) -> list[Mesh]:
+    """Every host's replicas. `memory` is that of the smallest device, so that all hosts come to the same result."""
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    hosts = [list(own) for _, own in groupby(ordered, key=lambda device: device.process_index)]
+    shape = parse_mesh(mesh) if mesh else _default_shape(config, hosts, dtype, limits, block_tokens, memory)
+    check_mesh(config, shape, len(devices))
+    return [make_mesh({**shape, "data": 1}, own) for own in _place(shape, hosts)]
+
+
+def _default_shape(
+    config: Config, hosts: list[list[Any]], dtype: str, limits: Limits, block_tokens: int, memory: int
+) -> dict[str, int]:
+    """The smallest replicas that fit inside a host, since they talk least. Else one over all hosts."""
+    local, platform = min(map(len, hosts)), hosts[0][0].platform
+    kind = jnp.dtype(jnp.float32 if dtype == "float32" else jnp.bfloat16)
+    wanted = limits.max_model_len or min(WANTED_CONTEXT, config.text.max_positions)
+
+    def fits(shape: Mapping[str, int]) -> bool:
+        mesh = make_mesh(shape, [device for own in hosts for device in own])
+        free = memory - device_bytes(Packing(config, mesh, kind, stacked=True).shapes)
+        try:
+            return fit_sizes(config, limits, shape, kind.itemsize, platform, free, block_tokens).max_model_len >= wanted
+        except SetupError:
+            return False
+
+    # A CPU's devices share its cores and memory, so a host gains nothing from more than one.
+    local = 1 if platform == "cpu" else local
+    total = local * len(hosts)
+    for size in [*(size for size in range(1, local + 1) if local % size == 0), total]:
+        for shape in mesh_shapes(config, size):
+            if fits(shape):
+                return shape | {"data": total // size}
+    # Loading will make do with a shorter context, or say what is lacking.
+    return next(
+        shapes[0] | {"data": total // size} for size in (total, local, 1) if (shapes := mesh_shapes(config, size))
+    )
+
+
+def _place(shape: Mapping[str, int], hosts: list[list[Any]]) -> list[list[Any]]:
+    """Each host holds the same number of whole replicas, or an equal part of one."""
+    count, size = shape["data"], shape["expert"] * shape["tensor"]
+    each, left = divmod(math.prod(shape.values()), len(hosts))
+    if left or each > min(map(len, hosts)) or (each % size and size % each):
+        raise SetupError(
+            f"The mesh {format_mesh(shape)} does not divide evenly over {len(hosts)} hosts of {len(hosts[0])} devices. "
+            f"Leave --mesh out, or make data a multiple of {len(hosts)}."
+        )
+    used = [device for own in hosts for device in own[:each]]
+    return [used[index * size : (index + 1) * size] for index in range(count)]

@@ -1,0 +1,75 @@
+"""What decides a run's answers, and what else is needed to repeat it."""
+
+import hashlib
+import json
+import platform
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+
+from qwen3vl_jax.checkpoint.names import Parameter, parameters
+from qwen3vl_jax.checkpoint.released import Weights
+from qwen3vl_jax.config import read_json
+from qwen3vl_jax.engine.request import Sampling
+from qwen3vl_jax.processing import MediaOptions, Processor, ReplyStream
+
+_COMMON = Sampling(top_k=20, repetition_penalty=1.0, frequency_penalty=0.0)
+INSTRUCT = replace(_COMMON, temperature=0.7, top_p=0.8, presence_penalty=1.5, max_new_tokens=32768, seed=3407)
+THINKING = replace(_COMMON, temperature=0.6, top_p=0.95, presence_penalty=0.0, max_new_tokens=40960, seed=1234)
+"""Qwen's own, for its published scores."""
+
+
+def official_sampling(processor: Processor) -> Sampling:
+    prompt = processor([{"role": "user", "content": "Hello"}])
+    return INSTRUCT if ReplyStream(processor.tokenizer, prompt.token_ids).reasoning is None else THINKING
+
+
+def for_sample(sampling: Sampling, name: str | int) -> Sampling:
+    """A seed of its own, so that an answer does not depend on which host gives it, or when."""
+    digest = hashlib.sha256(json.dumps([sampling.seed, str(name)]).encode()).digest()
+    return replace(sampling, seed=int.from_bytes(digest[:8]))
+
+
+def budgeted(processor: Processor, *budgets: MediaOptions) -> Processor:
+    """With these as its defaults. The engine sizes its vision buckets and working memory from them."""
+    options = processor.settings.options
+    for budget in budgets:
+        options = options.overridden_by(budget)
+    return Processor(processor.config, processor.tokenizer, replace(processor.settings, options=options))
+
+
+def fingerprint(folder: Path, weights: Weights, processor: Processor) -> str:
+    """Tells models apart wherever they lie, by their config, their template and a row of up to 256 tensors."""
+
+    def row(parameter: Parameter) -> bytes:
+        region = (*(slice(0, 1) for _ in parameter.shape[:-1]), slice(0, parameter.shape[-1]))
+        return weights.read(parameter, region).astype(np.float32).tobytes()
+
+    config = read_json(folder / "config.json")
+    described = [config.get("text_config"), config.get("vision_config"), processor.settings.chat_template]
+    state = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    chosen = sorted(parameters(weights.config), key=lambda each: zlib.crc32(each.hf_name.encode()))[:256]
+    with ThreadPoolExecutor(8) as pool:
+        for values in pool.map(row, chosen):
+            state.update(values)
+    return state.hexdigest()
+
+
+def given(settings: Sampling | MediaOptions) -> dict[str, Any]:
+    """As JSON would give it back, without what is unset."""
+    unset = vars(type(settings)())
+    return json.loads(json.dumps({name: value for name, value in vars(settings).items() if value != unset[name]}))
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("qwen3vl_jax", "jax", "jaxlib", "libtpu", "flax", "pillow", "av", "tokenizers"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

@@ -1,0 +1,78 @@
+import fsspec
+import pytest
+from etils.epath import backend
+
+from qwen3vl_jax.errors import InputError, SetupError
+from qwen3vl_jax.evaluation.dataset import Dataset
+from qwen3vl_jax.evaluation.folder import RunFolder
+from qwen3vl_jax.evaluation.scoring import score_run
+from tests.evaluation.files import pets, saved_run, write
+
+
+def test_a_sample_saved_twice_keeps_its_first_response_and_an_error_gives_way(tmp_path):
+    folder = RunFolder(str(tmp_path))
+    for record in [{"error": "Broken"}, {"response": "first"}, {"response": "second"}, {"error": "Again"}]:
+        folder.add({"id": 7, **record})
+        folder.save()
+    assert folder.read_parts("parts").get("7") == {"id": 7, "response": "first"}
+
+
+def test_what_a_kill_left_half_written_counts_as_not_done(tmp_path, caplog):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "a.jsonl").write_text('{"id": 1, "response": "whole"}\n{"id": 2, "respo')
+    (tmp_path / "parts" / "b.jsonl.1234.tmp").write_text('{"id": 3, "response": "unnamed"}\n')
+    saved = RunFolder(str(tmp_path)).read_parts("parts")
+    assert [bool(saved.get(name)) for name in (1, 2, 3)] == [True, False, False]
+    assert "a.jsonl, line 2 is damaged" in caplog.text
+
+
+def test_predictions_that_could_not_be_written_are_kept_for_the_next_try(tmp_path):
+    folder = RunFolder(str(tmp_path))
+    folder.add({"id": 1, "response": "kept"})
+    (tmp_path / "parts").touch()
+    with pytest.raises(SetupError, match="Cannot write"):
+        folder.save()
+    (tmp_path / "parts").unlink()
+    folder.save()
+    assert folder.read_parts("parts").get(1)["response"] == "kept"
+
+
+def test_settings_bind_a_folder_only_once_it_has_a_response(tmp_path):
+    folder = RunFolder(str(tmp_path))
+    folder.begin({"sampling": {"seed": 1, "stop": ["x"]}})
+    folder.write_part("parts", [{"id": 1, "error": "Too long"}])
+    folder.require({"sampling": {"seed": 2}})
+    folder.write_part("parts", [{"id": 1, "response": "B"}])
+    with pytest.raises(InputError, match=r"seed is 1 there and 2 here; stop is \['x'\] there and None here"):
+        folder.require({"sampling": {"seed": 2}})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("run.json", '{"format_version": 2}', "format version 2.*Upgrade"),
+        ("run.json", "{", "run.json is damaged"),
+        ("predictions.jsonl", "another tool's", "holds predictions but no run.json"),
+    ],
+)
+def test_a_folder_that_is_not_understood_is_left_alone(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        RunFolder(str(tmp_path)).require({})
+
+
+@pytest.mark.parametrize("name", ["pets.tsv", "pets.parquet"])
+def test_data_and_results_may_lie_in_a_bucket(tmp_path, monkeypatch, name):
+    class Bucket(fsspec.get_filesystem_class("memory")):
+        store, pseudo_dirs, root_marker = {}, [""], ""
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("gs://").strip("/")
+
+    bucket = Bucket()
+    monkeypatch.setattr(type(backend.fsspec_backend), "fs", lambda self, path: bucket)
+    bucket.pipe(f"gs://bucket/{name}", write(tmp_path / name, pets(2)).read_bytes())
+    data = Dataset("gs://bucket/pets.*")
+    assert score_run(data, saved_run("gs://bucket/run", data, "BA"))["score"] == 50
+    assert b"data:image/jpeg" in bucket.cat("gs://bucket/run/report.html")

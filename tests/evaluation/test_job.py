@@ -1,0 +1,225 @@
+"""Whole runs of a tiny model, with the official sampling, in this process and in several."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from qwen3vl_jax.cli.main import main
+from qwen3vl_jax.evaluation.folder import RunFolder
+from qwen3vl_jax.evaluation.settings import budgeted, for_sample, official_sampling
+from qwen3vl_jax.evaluation.tasks import find_task
+from qwen3vl_jax.processing import MediaOptions, Processor
+from tests.checkpoints import random_tensors, tiny_config, write_checkpoint
+from tests.evaluation.files import pets, png, predictions, read_json, write
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 600
+COUNT, BROKEN, LATE = 12, 2, 9
+# Few layers and one size of each bucket, since every process compiles.
+CONFIG = tiny_config(text={"num_hidden_layers": 1}, vision={"depth": 1, "deepstack_visual_indexes": [0]})
+SMALL = ["--prefill-chunk", "16", "--max-num-seqs", "2", "--max-model-len", "512", "--dtype", "float32"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), CONFIG)
+
+
+def write_data(folder):
+    folder.mkdir(exist_ok=True)
+    rows = pets(COUNT)
+    for row in rows:
+        row["image"] = f"{row['index']}.png"
+        (folder / row["image"]).write_bytes(b"torn" if row["index"] == BROKEN else png(row["index"], 64, 96))
+    return write(folder / "pets.tsv", rows)
+
+
+def flags(model, data, output):
+    return [*map(str, ["--model", model, "--data", data, "--output", output]), "--max-new-tokens", "6", *SMALL]
+
+
+def answers(output):
+    """An error's text names a path, which differs between tests."""
+    return [{**each, "error": "error" in each} for each in predictions(output)]
+
+
+@pytest.fixture(scope="module")
+def alone(model, tmp_path_factory):
+    """The folder of a run by one process, with the data beside it."""
+    folder = tmp_path_factory.mktemp("alone")
+    with pytest.raises(SystemExit, match="0"):
+        main(["evaluate", *flags(model, write_data(folder), folder / "run")])
+    return folder / "run"
+
+
+@pytest.fixture
+def hosts():
+    """Starts a process of one device for each list of flags."""
+    started = []
+
+    def start(*each_hosts_flags):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            joining = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", "2"]
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
+        for index, own in enumerate(each_hosts_flags):
+            command = [sys.executable, ROOT / "scripts" / "evaluate.py", *own]
+            command += [*joining, "--process-id", str(index)] if len(each_hosts_flags) > 1 else []
+            started.append(
+                subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            )
+        return started[-len(each_hosts_flags) :]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(process, status=0):
+    printed, _ = process.communicate(timeout=PATIENCE)
+    assert process.returncode == status, printed
+    return printed
+
+
+def hold_back(data):
+    """Makes one picture a pipe that nobody writes, so that the run stops short of it. Returns what undoes that."""
+    file = data.parent / f"{LATE}.png"
+    content = file.read_bytes()
+    file.unlink()
+    os.mkfifo(file)
+    return lambda: (file.unlink(), file.write_bytes(content))
+
+
+def wait_for(output, ids, processes):
+    deadline = time.monotonic() + PATIENCE
+    while not all(map(RunFolder(str(output)).read_parts("parts").get, ids)):
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+        time.sleep(0.3)
+
+
+def test_a_bad_sample_is_recorded_and_the_others_are_answered(alone):
+    found = predictions(alone)
+    assert [each["id"] for each in found] == [str(index) for index in range(COUNT)]
+    assert "pets.tsv, line 4" in found[BROKEN]["error"] and "2.png: It is damaged" in found[BROKEN]["error"]
+    assert len({each["response"] for each in found if "response" in each}) == COUNT - 1
+
+
+def test_the_scores_hold_what_repeats_the_run(alone, model):
+    scores = read_json(alone / "scores.json")
+    official = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5, "seed": 3407}
+    assert scores["settings"]["sampling"].items() >= (official | {"max_new_tokens": 6}).items()
+    (attempt,) = scores["attempts"]
+    assert attempt.items() >= {"model": str(model), "mesh": "tensor=1", "kernels": "xla", "context": 512}.items()
+    assert (scores["scored"], scores["counts"]["failed"]) == (COUNT, 1) and "jax" in attempt["versions"]
+
+
+def test_two_replica_processes_share_the_samples_and_give_the_same_predictions(alone, model, hosts, tmp_path):
+    first, second = map(finish, hosts(*[flags(model, write_data(tmp_path), tmp_path / "run")] * 2))
+    assert answers(tmp_path / "run") == answers(alone)
+    assert read_json(tmp_path / "run" / "scores.json")["attempts"][0]["samples_by_host"] == [6, 6]
+    assert "samples/s" in first and "95% interval" in first and "95% interval" not in second
+
+
+def test_one_model_over_two_processes_gives_the_same_predictions_and_fails_alike(alone, model, hosts, tmp_path):
+    files = [write_data(tmp_path / name) for name in "ab"]
+    (tmp_path / "a" / f"{BROKEN}.png").write_bytes(png())
+    for process in hosts(*([*flags(model, data, tmp_path / "run"), "--mesh", "tensor=2"] for data in files)):
+        finish(process)
+    assert answers(tmp_path / "run") == answers(alone)
+    assert "Another host could not read it" in predictions(tmp_path / "run")[BROKEN]["error"]
+    assert read_json(tmp_path / "run" / "scores.json")["attempts"][0]["samples_by_host"] == [COUNT, 0]
+
+
+def test_a_killed_host_ends_the_job_and_it_resumes_on_fewer_hosts(alone, model, hosts, evaluate, tmp_path):
+    data, output = write_data(tmp_path), tmp_path / "run"
+    release = hold_back(data)
+    first, second = hosts(*[[*flags(model, data, output), "--host-timeout", "15"]] * 2)
+    wait_for(output, [*range(LATE), 10], [first, second])
+    second.kill()
+    assert "Error: Host 1 was lost" in finish(first, 2)
+    release()
+    status, printed = evaluate(*flags(model, data, output), "--mesh", "data=2")
+    assert status == 0 and f"3 of {COUNT} samples to do, on the mesh data=2" in printed
+    assert answers(output) == answers(alone)
+
+
+def test_sigterm_ends_a_run_with_a_message(model, hosts, tmp_path):
+    hold_back(data := write_data(tmp_path))
+    (process,) = hosts(flags(model, data, tmp_path / "run"))
+    wait_for(tmp_path / "run", [BROKEN], [process])
+    process.terminate()
+    assert "Stopped by SIGTERM. What was finished is saved." in finish(process, 128 + signal.SIGTERM)
+
+
+def test_hosts_that_do_not_share_the_output_folder_all_stop_and_say_so(model, hosts, tmp_path):
+    data = write_data(tmp_path)
+    for process in hosts(*(flags(model, data, tmp_path / name) for name in "ab")):
+        assert "Give an --output that all hosts share" in finish(process, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (["--seed", "1"], "seed is 3407 there and 1 here"),
+        (["--max-pixels", "5000"], "max_image_pixels is"),
+        (["--dtype", "bfloat16"], "dtype is float32 there"),
+        (["--task", "vqa"], "task is choice there"),
+    ],
+)
+def test_resuming_with_other_settings_is_refused_and_changes_nothing(alone, model, evaluate, change, message):
+    before = {path: path.read_bytes() for path in alone.rglob("*.*")}
+    status, printed = evaluate(*flags(model, alone.parent / "pets.tsv", alone), *change)
+    assert status == 2 and message in printed
+    assert {path: path.read_bytes() for path in alone.rglob("*.*")} == before
+
+
+def test_a_model_is_known_by_its_weights_and_not_by_its_path(alone, model, evaluate, tmp_path):
+    output = shutil.copytree(alone, tmp_path / "run")
+    command = [*flags(shutil.copytree(model, tmp_path / "moved"), alone.parent / "pets.tsv", output), "--limit", "2"]
+    status, printed = evaluate(*command)
+    assert status == 0 and "0 of 2 samples to do" in printed and len(predictions(output)) == 2
+    tensors = random_tensors(CONFIG)
+    tensors["model.language_model.layers.0.self_attn.v_proj.weight"] *= 1.01
+    write_checkpoint(tmp_path / "moved", CONFIG, tensors)
+    status, printed = evaluate(*command)
+    assert status == 2 and "model_fingerprint is" in printed
+
+
+def test_conversations_without_answers_are_batch_inference_and_failures_are_tried_again(model, evaluate, tmp_path):
+    chats = [["Hello"], [{"type": "image", "image": "late.png"}, "What is this?"]]
+    data = write(tmp_path / "chats.jsonl", [{"messages": [{"role": "user", "content": each}]} for each in chats])
+    status, printed = evaluate(*flags(model, data, tmp_path / "run"))
+    assert status == 0 and "no answers to score\n2 samples: 1 failed" in printed
+    (tmp_path / "late.png").write_bytes(png(0, 64, 96))
+    assert "1 of 2 samples to do" in evaluate(*flags(model, data, tmp_path / "run"))[1]
+    assert [(each["id"], "response" in each) for each in predictions(tmp_path / "run")] == [(0, True), (1, True)]
+
+
+def test_a_thinking_checkpoint_gets_its_own_sampling_and_each_sample_its_own_seed(checkpoint):
+    sampling = official_sampling(Processor.from_folder(checkpoint("thinking")))
+    assert (sampling.temperature, sampling.top_p, sampling.presence_penalty, sampling.max_new_tokens) == (
+        0.6,
+        0.95,
+        0,
+        40960,
+    )
+    assert for_sample(sampling, 1) == for_sample(sampling, "1") != for_sample(sampling, 2)
+
+
+def test_a_tasks_budget_replaces_the_checkpoints_and_gives_way_to_the_users(model):
+    def processor(task, **flags):
+        return budgeted(Processor.from_folder(model), find_task(task).media, MediaOptions(**flags))
+
+    assert [processor("mmmu").count_image_tokens(side, side) for side in (100, 4000)] == [32**2, 62**2]
+    assert processor("mmmu").max_image_tokens == 3920
+    assert processor("mmmu", max_pixels=64 * 64).count_image_tokens(100, 100) == 4
+    # An hour gives 512 frames of 352 x 192, and ten seconds 20 of 832 x 448.
+    clips = [processor("videomme").count_video_tokens(30 * s, 720, 1280, source_fps=30) for s in (3600, 10)]
+    assert clips == [256 * 11 * 6, 10 * 26 * 14]
