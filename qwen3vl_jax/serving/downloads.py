@@ -61,7 +61,8 @@ class Downloader:
         urls = dict.fromkeys(source for source in sources if source[:8].lower().startswith(("http://", "https://")))
         downloads = [asyncio.create_task(self._download(url, progress)) for url in urls]
         try:
-            await asyncio.wait_for(asyncio.gather(*downloads), self._policy.max_download_seconds)
+            async with asyncio.timeout(self._policy.max_download_seconds):
+                await asyncio.gather(*downloads)
         except TimeoutError:
             late = next((url for url in urls if url not in progress.files), "The media")
             raise InputError(

@@ -53,6 +53,7 @@ class Intake:
         self._processor, self._engine, self._policy = model.processor, model.engine, policy
         self.tokenizer, self.max_model_len = model.processor.tokenizer, model.engine.sizes.max_model_len
         self._vocab_size = model.processor.config.text.vocab_size
+        self._max_text = 2**20 + 16 * self.max_model_len
         self._grammars = Grammars(self.tokenizer, self._vocab_size, model.engine.stop_token_ids)
         self._downloader = Downloader(policy)
         # Apart, so that a request of text alone never waits for other people's clips to be decoded.
@@ -69,7 +70,7 @@ class Intake:
         return await _run(self._text_threads, self._completion_jobs, data)
 
     def _read_chat(self, data: bytes) -> _Chat:
-        body = read_body(data, ChatBody)
+        body = read_body(data, ChatBody, self._max_text)
         turns, parts = normalise(body.messages) if body.messages or not body.prompt_token_ids else ([], [])
         self._check_text([turns, body.tools, body.chat_template_kwargs, body.response_format.definition])
         for kind, count in Counter(part.kind for part in parts).items():
@@ -101,7 +102,7 @@ class Intake:
         return self._job(body, prompt, chat.sampling, chat.shape)
 
     def _completion_jobs(self, data: bytes) -> tuple[CompletionBody, list[Job]]:
-        body = read_body(data, CompletionBody)
+        body = read_body(data, CompletionBody, self._max_text)
         scored = body.echo and body.logprobs is not None
         sampling = _sampling(body, top_logprobs=body.logprobs or 0, prompt_logprobs=scored, split_reasoning=False)
         sampling = replace(sampling, max_new_tokens=sampling.max_new_tokens or max(16, body.min_tokens))
@@ -141,10 +142,9 @@ class Intake:
 
     def _check_text(self, value: Any) -> None:
         """To count the tokens of a body's worth of text would take minutes and gigabytes."""
-        size, limit = len(json.dumps(value, ensure_ascii=False)), 2**20 + 16 * self.max_model_len
-        if size > limit:
+        if (size := len(json.dumps(value, ensure_ascii=False))) > self._max_text:
             raise InputError(
-                f"The prompt has {size:,} characters, but at most {limit:,} are read for a context of "
+                f"The prompt has {size:,} characters, but at most {self._max_text:,} are read for a context of "
                 f"{self.max_model_len} tokens. Shorten it."
             )
 

@@ -20,11 +20,10 @@ IGNORED = (
 """None of these would change a reply."""
 
 NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(("stop_token_ids", "bad_words", "bad_words_token_ids"), []),  # noqa: RUF024
     **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output", "continue_final_message"), False),
     **dict.fromkeys(("disable_chat_template", "temp_scaled_logprobs", "top_p_normalized_logprobs"), False),
     **{"logit_bias": {}, "min_p": 0, "best_of": 1, "length_penalty": 1, "priority": 0, "suffix": ""},
-    "modalities": ["text"],
+    **{"stop_token_ids": [], "bad_words": [], "bad_words_token_ids": [], "modalities": ["text"]},
 }
 """Features that we lack, and the value with which clients say that they do not want them."""
 
@@ -165,7 +164,12 @@ class CompletionBody(Body):
 Form = TypeVar("Form", bound=_Object)
 
 
-def read_body(data: bytes, form: type[Form]) -> Form:
+def read_body(data: bytes, form: type[Form], max_values: int) -> Form:
+    # The parser holds the GIL. A clip in base64 is one quick value, but as many bytes of `[],` would stall all.
+    if len(data) > max_values and sum(map(data.count, b",[{")) > max_values:
+        raise RequestError(
+            413, f"The body has over {max_values:,} JSON values. Send less at once.", "request_too_large"
+        )
     try:
         raw = json.loads(data)
     except ValueError as error:

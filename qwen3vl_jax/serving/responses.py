@@ -37,7 +37,7 @@ class Answer:
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
     async def whole(self, batches: AsyncIterator[list[Token]]) -> Json:
-        pieces = defaultdict(list)
+        pieces: dict[int, list[Json]] = defaultdict(list)
         async for batch in batches:
             for token in batch:
                 pieces[token.choice] += self._pieces(token)

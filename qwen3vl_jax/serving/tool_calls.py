@@ -33,7 +33,7 @@ class CallParser:
         self._held += text
         if in_call and not final and ">" not in text:
             return "", []
-        released, calls = "", []
+        released, calls = "", list[Call]()
         while (start := self._held.find(OPEN)) >= 0:
             released += self._release(start)
             match = _CALL.match(self._held)

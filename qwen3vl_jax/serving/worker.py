@@ -72,7 +72,8 @@ class Worker:
             yield self._follow(request)
         finally:
             self._requests.remove(request)
-            self._inbox.put(partial(self._cancel, request))
+            if not self.failed:
+                self._inbox.put(partial(self._cancel, request))
 
     def check(self) -> None:
         if self.failed:
@@ -103,13 +104,10 @@ class Worker:
                 self.check()
             tokens = [token for token in ready if token]
             for token in tokens:
-                unfinished -= token.finish_reason is not None
-                if (
-                    token.finish_reason
-                    and constraints
-                    and isinstance(own := constraints[token.choice], GrammarConstraint)
-                ):
-                    own.check()
+                if token.finish_reason:
+                    unfinished -= 1
+                    if constraints and isinstance(grammar := constraints[token.choice], GrammarConstraint):
+                        grammar.check()
             yield tokens
 
     def _obey(self, engine: Engine) -> bool:
@@ -149,7 +147,7 @@ class Worker:
                 del self._replies[generation]
                 self._metrics.replies.labels(generation.finish_reason).inc()
         if sent:
-            # One wake-up a step, since a server has one event loop. It is closed if the server was told to quit at once.
+            # One wake-up a step, since a server has one event loop. A second Ctrl-C may have closed it.
             with suppress(RuntimeError):
                 sent[0][0].loop.call_soon_threadsafe(_put_all, sent)
 

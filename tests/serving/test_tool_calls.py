@@ -1,0 +1,62 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qwen3vl_jax.engine.request import Generation
+from qwen3vl_jax.serving.choices import ChatChoice
+from qwen3vl_jax.serving.protocol import ChatBody
+from qwen3vl_jax.serving.tool_calls import CallParser
+from qwen3vl_jax.serving.worker import Token
+
+
+def tagged(inside):
+    return f"<tool_call>\n{inside}\n</tool_call>"
+
+
+ZOOM, WAIT = tagged('{"name": "zoom", "arguments": {"at": "é"}}'), tagged('{"name": "wait"}')
+ZOOMED, WAITED = ("zoom", '{"at": "é"}'), ("wait", "{}")
+
+
+def parse(pieces):
+    parser = CallParser()
+    results = [*map(parser.push, pieces), parser.push("", final=True)]
+    return "".join(text for text, _ in results), [call for _, calls in results for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "calls"),
+    [
+        (" a < b <tool \n", " a < b <tool \n", []),
+        (f"Let me see.\n{ZOOM}\n{WAIT}\n", "Let me see.", [ZOOMED, WAITED]),
+        (f"{ZOOM}\nDone.", "Done.", [ZOOMED]),
+        (tagged('{"arguments": "{\\"at\\": \\"é\\"}", "name": "zoom"}'), "", [ZOOMED]),
+        (tagged('{"name": "a", "arguments": {"b": "\\"</tool_call>\n"}}'), "", [("a", '{"b": "\\"</tool_call>\\n"}')]),
+        (WAIT.removesuffix("</tool_call>"), "", [WAITED]),
+        (ZOOM[:30], ZOOM[:30], []),
+        (f"{tagged('[1]')}\n{WAIT}", tagged("[1]"), [WAITED]),
+        (tagged('{"name": "a", "arguments": {"b": NaN}}'), tagged('{"name": "a", "arguments": {"b": NaN}}'), []),
+    ],
+)
+def test_calls_are_taken_out_and_all_else_is_text(answer, text, calls):
+    assert parse([answer]) == parse(answer) == (text, calls)
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from([ZOOM, WAIT, "<tool_call>", "</tool_call>", "<tool", *'<>"\\ \na'])), st.data())
+def test_any_split_gives_the_same_calls(parts, data):
+    answer = "".join(parts)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(answer)))))
+    assert parse(answer[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)) == parse([answer])
+
+
+@pytest.mark.parametrize(("parallel", "names"), [(True, ["zoom", "wait"]), (False, ["zoom"])])
+def test_a_choice_numbers_its_calls_and_keeps_the_text_before_them(tokenizer, parallel, names):
+    choice = ChatChoice(ChatBody(tools=[{}], parallel_tool_calls=parallel), tokenizer)
+    steps = [("Look.\n", None), (ZOOM, None), (WAIT, "stop")]
+    tokens = [Token(0, Generation([]), place, "", *step) for place, step in enumerate(steps)]
+    pieces = [piece for token in tokens for piece in choice.pieces(token)]
+    streamed = [call for piece in pieces for call in piece["delta"].get("tool_calls", ())]
+    assert [(call["index"], call["function"]["name"]) for call in streamed] == list(enumerate(names))
+    whole = choice.join(pieces)
+    assert (whole["message"]["content"], whole["finish_reason"]) == ("Look.", "tool_calls")
+    assert len({call["id"] for call in whole["message"]["tool_calls"]}) == len(names)
