@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -75,6 +76,10 @@ class ModelFlags:
         from qwen3vl_jax.engine.hosts import join_hosts, warn_of_unused_gpu
 
         join_hosts(self.coordinator, self.num_processes, self.process_id)
+        if self.coordinator:
+            # Gloo, which connects CPU hosts, reports on descriptor 1. Only Python's own output may stay there.
+            sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+            os.dup2(2, 1)
         warn_of_unused_gpu()
 
     def load(self, **overrides: Any) -> "Model":
