@@ -1,0 +1,62 @@
+"""A stand-in for the hub on loopback, with the few routes that its client needs to read one repository."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+REPOSITORY, COMMIT = "someone/tiny", "c0ffee" + "0" * 34
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        api, files = f"/api/models/{REPOSITORY}", f"/{REPOSITORY}/resolve/{COMMIT}/"
+        if path in (api, f"{api}/revision/main", f"{api}/revision/{COMMIT}"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.reply(200, json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}).encode())
+        elif path == f"{api}/tree/{COMMIT}":
+            tree = [{"type": "file", "path": name, "size": len(x), "oid": digest(x)} for name, x in hub.files.items()]
+            self.reply(200, json.dumps(tree).encode())
+        elif (data := hub.files.get(path.removeprefix(files))) is None:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif not (span := self.headers["Range"]):
+            hub.whole_files.append(path.removeprefix(files))
+            self.reply(200, data, {"ETag": digest(data), "X-Repo-Commit": COMMIT})
+        elif hub.sent > hub.allowance:
+            self.reply(403, b"")
+        else:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            hub.sent += last + 1 - first
+            self.reply(206, data[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@contextmanager
+def serving(files):
+    """The server counts the bytes `sent` of ranges, and refuses more once they pass its `allowance`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.files, hub.whole_files, hub.sent, hub.allowance = files, [], 0, float("inf")
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
