@@ -113,6 +113,12 @@ def _require(raw: dict[str, Any], key: str, *supported: Any, default: Any) -> No
         raise ValueError(f"{key} is {value!r}, but this package runs only {' or '.join(map(repr, supported))}.")
 
 
+def _positive(raw: dict[str, Any], key: str) -> float:
+    if not isinstance(value := raw[key], int | float) or not 0 < value < float("inf"):
+        raise ValueError(f"{key} is {value!r}, but must be a positive number.")
+    return float(value)
+
+
 def _text(top: dict[str, Any]) -> TextConfig:
     raw = top["text_config"]
     rope = {**raw, **(raw.get("rope_parameters") or {}), **(raw.get("rope_scaling") or {})}
@@ -131,9 +137,9 @@ def _text(top: dict[str, Any]) -> TextConfig:
         head_dim=int(raw["head_dim"]),
         vocab_size=int(raw["vocab_size"]),
         max_positions=int(raw["max_position_embeddings"]),
-        rms_norm_eps=float(raw["rms_norm_eps"]),
-        rope_theta=float(rope["rope_theta"]),
-        mrope_section=tuple(rope["mrope_section"]),
+        rms_norm_eps=_positive(raw, "rms_norm_eps"),
+        rope_theta=_positive(rope, "rope_theta"),
+        mrope_section=tuple(map(int, rope["mrope_section"])),
         yarn=_yarn(rope) if rope["rope_type"] == "yarn" else None,
     )
 
@@ -160,7 +166,7 @@ def _vision(raw: dict[str, Any]) -> VisionConfig:
         depth=int(raw["depth"]),
         hidden_size=int(raw["hidden_size"]),
         intermediate_size=int(raw["intermediate_size"]),
-        deepstack_indexes=tuple(sorted(raw["deepstack_visual_indexes"])),
+        deepstack_indexes=tuple(sorted(map(int, raw["deepstack_visual_indexes"]))),
         num_heads=int(raw["num_heads"]),
         patch_size=int(raw["patch_size"]),
         temporal_patch_size=int(raw["temporal_patch_size"]),

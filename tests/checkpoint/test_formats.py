@@ -68,6 +68,12 @@ def test_the_config_may_be_spelt_as_transformers_5_saves_it():
     assert Config.from_dict(saved) == Config.from_dict(released)
 
 
+@pytest.mark.parametrize("value", [None, "n/a", 0, float("nan"), float("inf")])
+def test_a_rope_theta_that_is_no_positive_number_is_named(value):
+    with pytest.raises(CheckpointError, match=f"rope_theta is {value!r}"):
+        Config.from_dict(small_config(text={"rope_theta": value}))
+
+
 def test_a_stored_copy_of_a_tied_head_is_not_loaded(tmp_path):
     tensors = random_tensors(small_config(tied=True), BF16)
     write_checkpoint(tmp_path, small_config(tied=True), tensors | {"lm_head.weight": tensors[EMBEDDING]})
