@@ -23,6 +23,10 @@ from qwen3vl_jax.processing import Prompt
 
 def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Iterator[Figure]:
     config, devices = model.engine.steps.config, model.engine.steps.mesh.size
+    if workloads.mixed_requests:
+        # Together these compile several times faster than one by one on first use.
+        steps, most = model.engine.steps, {"encode": 4 * 4096, "sample_full": 0}
+        steps.compile((name, size) for name, size in steps.all_programs if size <= most.get(name, size))
     rounds = [workloads.single(model.processor, seed) for seed in range(workloads.repeats + 1)]
     for name, prompt in rounds[0].items():
         times = [_token_times(model, each[name], workloads.new_tokens if name == "photo" else 1) for each in rounds][1:]
@@ -48,8 +52,7 @@ def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Ite
     )
 
     if workloads.mixed_requests:
-        batches, steps = [workloads.mixed(model.processor, seed) for seed in (1, 2)], model.engine.steps
-        steps.compile(key for key in steps.all_programs if key[0] in ("prefill", "decode", "sample"))
+        batches = [workloads.mixed(model.processor, seed) for seed in (1, 2)]
         total = median_ms(
             lambda: model.generate_batch(batches.pop(), max_new_tokens=workloads.new_tokens, ignore_eos=True), 1
         )
@@ -59,7 +62,7 @@ def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Ite
 def decode_figures(
     model: Model, cases: Sequence[tuple[int, int]], machine: Machine, steps: int = 32
 ) -> Iterator[Figure]:
-    """Cases that the cache cannot hold are left out. The host's time is what a step takes when it has nothing to wait for."""
+    """Cases that the cache cannot hold are left out. The host's time is that of a step with nothing to wait for."""
     engine, rng = model.engine, np.random.default_rng(1)
     for seqs, context in cases:
         # Each prefill step also advances the replies that began before it.

@@ -30,7 +30,13 @@ class Packing:
     config: Config
     mesh: Mesh
     dtype: Any
-    stacked: bool
+    scan_layers: bool | None = None
+    """None leaves it to the platform."""
+
+    @property
+    def stacked(self) -> bool:
+        """Only the TPU's compiler reads a layer's weights where they lie in a stack. The others copy them out first."""
+        return self.mesh.devices.flat[0].platform == "tpu" if self.scan_layers is None else self.scan_layers
 
     @property
     def kv_heads(self) -> int:

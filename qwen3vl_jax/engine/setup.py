@@ -80,7 +80,7 @@ def make_steps(
     """Refuses a model that is too large for the devices before any weight is read."""
     platform = mesh.devices.flat[0].platform
     dtype = choose_dtype(dtype, config, mesh, kernels)
-    packing = Packing(config, mesh, dtype, stacked=platform != "cpu" if scan_layers is None else scan_layers)
+    packing = Packing(config, mesh, dtype, scan_layers)
     free, weights = _free_bytes(mesh), device_bytes(packing.shapes)
     held, room = (weights * len(mesh.local_devices), host_memory()) if free is None else (weights, free)
     if held >= room:

@@ -1,5 +1,6 @@
 """The jitted steps. Each is a pure function of the parameters, the donated state and one batch of host data."""
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,14 @@ from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.model.qwen3vl import take_features
 from qwen3vl_jax.sharding import on_mesh, per_device
 
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {}
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "gpu": {
+        # It counts the donated cache against a limit that has already been lowered by it, and recomputes for nothing.
+        "xla_disable_hlo_passes": "rematerialization",
+        # cuBLAS needs no tuning of Triton kernels for each product of each bucket.
+        "xla_gpu_enable_triton_gemm": False,
+    }
+}
 
 
 @struct.dataclass
@@ -76,6 +84,9 @@ class Steps:
 
         hidden = self._by_shard(lambda hidden, rows: hidden[rows])(state.hidden, batch.rows)
         logits = self.model.apply({"params": params}, hidden, method="logits")
+        # Left to itself, the compiler would gather the head instead of the logits.
+        by_vocab = on_mesh(self.mesh, ("sequences", "vocab"), (len(hidden), self.config.text.vocab_size), jnp.float32)
+        logits = lax.with_sharding_constraint(logits, by_vocab.sharding)
         last_tokens, history, sampled = self._by_shard(pick)(logits, state.last_tokens, state.history, batch)
         return state.replace(last_tokens=last_tokens, history=history), sampled
 
@@ -111,7 +122,7 @@ class Steps:
         """Needs no weights, and no devices but those of a topology. The compiler runs beside the tracing of the next."""
         start = time.perf_counter()
         options = COMPILER_OPTIONS.get(self.mesh.devices.flat[0].platform)
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
             jobs = {key: pool.submit(self.lower(*key).compile, options) for key in programs if key not in self.programs}
         self.programs |= {key: job.result() for key, job in jobs.items()}
         self.compile_seconds += time.perf_counter() - start

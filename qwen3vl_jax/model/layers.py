@@ -27,6 +27,9 @@ def parameter(module: nn.Module, name: str, *dims: tuple[str | None, int], init:
 
 
 def project(x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"], dtype: Any = None) -> Array:
+    if len(x) == 1 and dtype not in (None, x.dtype):
+        # For a single row with a wider result, the GPU's compiler would make a widened copy of the weight.
+        return project(jnp.pad(x, ((0, 1), (0, 0))), weight, dtype)[:1]
     spec = "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"
     return einsum(spec, x, weight.astype(x.dtype), dtype or x.dtype)
 

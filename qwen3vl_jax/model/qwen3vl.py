@@ -23,7 +23,7 @@ class Qwen3VL(nn.Module):
     config: Config
     dtype: Any = jnp.float32
     """Of the activations. Parameters are cast to it where they are used."""
-    kernels: Kernels = Kernels()  # noqa: RUF009
+    kernels: Kernels = Kernels()
     pixel_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     pixel_std: tuple[float, ...] = (0.5, 0.5, 0.5)
     remat: bool = False

@@ -5,24 +5,26 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int32
 
 from qwen3vl_jax.config import TextConfig, VisionConfig, YarnConfig
 
 
 class Rotation(NamedTuple):
-    cos: Float[Array, "tokens 1 half"]
-    sin: Float[Array, "tokens 1 half"]
+    cos: Float[Array, "tokens 1 2 half"]
+    sin: Float[Array, "tokens 1 2 half"]
 
     @staticmethod
     def by(angles: Float[Array, "tokens half"], scale: float = 1.0) -> "Rotation":
-        return Rotation(jnp.cos(angles)[:, None] * scale, jnp.sin(angles)[:, None] * scale)
+        angles = angles[:, None, None] * np.array([[-1], [1]], np.float32)
+        # Without the barrier, the compiler may work the sines out again for every head of every layer.
+        return Rotation(*lax.optimization_barrier((jnp.cos(angles) * scale, jnp.sin(angles) * scale)))
 
     def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
         """Channel i is paired with channel i + half."""
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
+        halves = x.reshape(*x.shape[:2], 2, -1)
+        return (halves * self.cos + halves[:, :, ::-1] * self.sin).reshape(x.shape).astype(x.dtype)
 
 
 def vision_rotation(config: VisionConfig, coordinates: Int32[Array, "patches 2"]) -> Rotation:

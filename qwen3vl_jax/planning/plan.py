@@ -72,7 +72,7 @@ def make_plan(
     mesh = mesh or mesh_shapes(config, slice.devices)[0]
     check_mesh(config, mesh, slice.devices)
     replica: Any = AbstractMesh(tuple({**mesh, "data": 1}[axis] for axis in MESH_AXES), MESH_AXES)
-    weights = device_bytes(Packing(config, replica, dtype, stacked=True).shapes)
+    weights = device_bytes(Packing(config, replica, dtype, scan_layers=True).shapes)
     plan = Plan(config, slice, mesh, dtype, weights, decode_bytes(config, replica, dtype), None)
     if weights >= chip.memory:
         return replace(
@@ -111,7 +111,7 @@ def planned_steps(plan: Plan) -> Steps:
         raise SetupError("--compile needs a TPU slice or H100s.")
     mesh = make_mesh({**plan.mesh, "data": 1}, devices)
     model = Qwen3VL(plan.config, plan.dtype, choose_kernels("auto", plan.config, mesh, plan.dtype))
-    return Steps(model, Packing(plan.config, mesh, plan.dtype, stacked=True), plan.sizes)
+    return Steps(model, Packing(plan.config, mesh, plan.dtype), plan.sizes)
 
 
 def compile_plan(plan: Plan, steps: Steps) -> Plan:
