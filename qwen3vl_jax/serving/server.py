@@ -41,8 +41,10 @@ def run(settings: Settings, load: Callable[[], Model], tell: Callable[[str], Non
     intake = Intake(model, settings.media)
 
     def stop(number: int, frame: FrameType | None) -> None:
+        server.should_exit = True
+        # Even when forced, uvicorn waits for open connections from Python 3.12 on.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         tell("Stopping once the requests in progress are answered. Ctrl-C stops at once.")
-        server.handle_exit(number, frame)
 
     # Until here nothing was running, so a signal could simply end the process.
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -147,9 +147,8 @@ class Worker:
                 del self._replies[generation]
                 self._metrics.replies.labels(generation.finish_reason).inc()
         if sent:
-            # One wake-up a step, since a server has one event loop. A second Ctrl-C may have closed it.
-            with suppress(RuntimeError):
-                sent[0][0].loop.call_soon_threadsafe(_put_all, sent)
+            # One wake-up a step, since a server has one event loop.
+            sent[0][0].loop.call_soon_threadsafe(_put_all, sent)
 
 
 def _put_all(sent: list[tuple[_Request, Token]]) -> None:

@@ -21,7 +21,17 @@ from qwen3vl_jax.serving.settings import Settings
 from tests.cases import picture, user
 from tests.checkpoints import SMALL_ENGINE, tiny_config, write_checkpoint
 from tests.processing.samples import write_clip
-from tests.serving.harness import HELLO, LOOPBACK_MEDIA, SMALL, Server, image_part, schema_format, url_part, wait_for
+from tests.serving.harness import (
+    HELLO,
+    LOOPBACK_MEDIA,
+    PATIENCE,
+    SMALL,
+    Server,
+    image_part,
+    schema_format,
+    url_part,
+    wait_for,
+)
 
 
 def test_the_one_model_is_listed_and_answers_to_any_name(server):
@@ -109,10 +119,21 @@ def test_sigterm_finishes_what_is_running_and_queued(checkpoint, tmp_path, host)
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         assert [c.finish_reason for chunk in stream for c in chunk.choices if c.finish_reason] == ["length"] * 6
-        wait_for(lambda: "Stopping" in server.log.read_text())
+        server.announced("(Stopping)")
         host.release.set()
         assert downloading.result().usage.completion_tokens == 8
-        assert server.process.wait() == 0
+        assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_second_ctrl_c_does_not_wait(checkpoint, tmp_path, host):
+    with Server(checkpoint(), tmp_path / "log", *SMALL, *LOOPBACK_MEDIA) as server, ThreadPoolExecutor() as pool:
+        downloading = pool.submit(server.chat, [user(url_part("image", f"{host.url}/slow"))])
+        wait_for(lambda: host.seen)
+        server.process.send_signal(signal.SIGINT)
+        server.announced("(Stopping)")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == -signal.SIGINT
+        assert isinstance(downloading.exception(), openai.APIConnectionError)
 
 
 def in_process(scenario, **settings):
