@@ -38,6 +38,9 @@ def join_hosts(coordinator: str | None, num_processes: int | None, process_id: i
             # JAX would listen on every interface, even for a loopback address.
             coordinator_bind_address=coordinator if host in ("127.0.0.1", "localhost", "[::1]") else None,
         )
+    if coordinator and jax.default_backend() == "cpu":
+        # Only process 0 fills the cache. When it runs a cached step and the others a fresh one, Gloo deadlocks.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def warn_of_unused_gpu() -> None:
