@@ -34,6 +34,9 @@ class MediaPlan:
 
 
 def plan_media(part: MediaPart, options: MediaOptions, vision: VisionConfig, fetch: Fetch | None) -> MediaPlan:
+    if part.pixel_cap:
+        budget = options.max_image_pixels if part.kind == "image" else options.max_pixels
+        options = options.overridden_by(MediaOptions(max_pixels=min(part.pixel_cap, budget or part.pixel_cap)))
     options = options.overridden_by(part.options)
     with named(part.name):
         if part.kind == "image":

@@ -21,7 +21,7 @@ _KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "vid
 _SOURCE_KEYS = (*_KINDS, "url", "path")
 # Hints for other servers' caches, which say nothing about the content.
 _HINTS = ("type", "uuid", "cache_control")
-_DETAIL = {"low": MediaOptions(max_pixels=512 * 512), **dict.fromkeys(("auto", "high", "original"), MediaOptions())}
+_DETAIL = {"low": 512 * 512, "auto": None, "high": None, "original": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,8 @@ class MediaPart:
     """For error messages."""
     options: MediaOptions = field(default_factory=MediaOptions)
     timestamps: Any = None
+    pixel_cap: int | None = None
+    """What `detail` asks for. Unlike an option, it can only lower the budget of the levels below."""
 
     @property
     def is_frame_list(self) -> bool:
@@ -124,8 +126,8 @@ def media_part(kind: Kind, part: Mapping[str, Any], number: int) -> MediaPart:
         timestamps = rest.pop("timestamps", None) if kind == "video" else None
         if (detail := str(rest.pop("detail", "auto"))) not in _DETAIL:
             raise InputError(f"detail is {detail!r:.40}. Use one of {', '.join(_DETAIL)}.")
-        options = _DETAIL[detail].overridden_by(MediaOptions.from_dict(rest, kind))
-        item = MediaPart(kind, source, name, options, timestamps)
+        options = MediaOptions.from_dict(rest, kind)
+        item = MediaPart(kind, source, name, options, timestamps, _DETAIL[detail])
         if timestamps is not None and not item.is_frame_list:
             raise InputError("timestamps go with a list of frames. A file has its own.")
         sampling = (options.num_frames, options.min_frames, options.max_frames, options.video_start, options.video_end)

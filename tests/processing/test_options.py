@@ -109,3 +109,9 @@ def test_low_detail_means_512_by_512_at_most(processor):
 def test_unknown_keys_and_bad_values_are_refused(raw, message):
     with pytest.raises(InputError, match=message):
         MediaOptions.from_dict(raw)
+
+
+@pytest.mark.parametrize("part", [image(noise(640, 640)), video([noise(640, 640)] * 2)], ids=["image", "video"])
+def test_low_detail_never_raises_a_budget(processor, part):
+    prompt = processor([user(part | {"detail": "low"})], options=MediaOptions(max_pixels=128 * 128))
+    assert prompt.media[0].grid_thw == (1, 8, 8)
