@@ -83,6 +83,8 @@ def load_model(folder: Path, dtype: str) -> Any:
         del config.quantization_config
         block = (quantization.get("weight_block_size") or [FP8_BLOCK])[0]
         source = {"pretrained_model_name_or_path": None, "state_dict": _decoded(folder, block, dtype)}
+    # torch's grouped product refuses some widths.
+    source["experts_implementation"] = "eager"
     model, report = family.from_pretrained(**source, config=config, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"transformers finds no {missing[0]} in {folder}. Verify its `qwen3vl export` instead.")

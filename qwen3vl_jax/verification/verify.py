@@ -50,9 +50,9 @@ def verify(
     prompt = processor(user_turn(question, [picture]), options=MediaOptions(max_pixels=max_pixels))
 
     say("Running the engine.")
-    limits = {"max_num_seqs": 1, "max_model_len": len(prompt.token_ids) + REPLY_TOKENS + 1}
+    limits: dict[str, Any] = {"max_num_seqs": 1, "max_model_len": len(prompt.token_ids) + REPLY_TOKENS + 1}
     loaded = load(folder, dtype=dtype, processor=processor, **limits | engine)
-    greedy = {"temperature": 0, "max_new_tokens": REPLY_TOKENS, "ignore_eos": True}
+    greedy: dict[str, Any] = {"temperature": 0, "max_new_tokens": REPLY_TOKENS, "ignore_eos": True}
     reply, mesh = loaded.generate(prompt, top_logprobs=TOP, **greedy), loaded.engine.steps.mesh
     del loaded
     gc.collect()

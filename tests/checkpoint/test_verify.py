@@ -84,3 +84,9 @@ def test_a_fault_in_cached_decoding_alone_is_named(checkpoint, monkeypatch, caps
 def test_a_reference_of_another_shape_is_refused(checkpoint, tmp_path, capsys):
     assert run("verify", "--model", checkpoint("dense"), "--reference", write_checkpoint(tmp_path, small_config())) == 2
     assert "describes another model" in capsys.readouterr().err
+
+
+@pytest.mark.live
+def test_bfloat16_agrees_within_its_own_bound(checkpoint, capsys):
+    assert run("verify", "--model", checkpoint("moe"), "--mesh", "tensor=1", "--dtype", "bfloat16") == 0
+    assert "All 21 stages agree" in capsys.readouterr().out
