@@ -20,6 +20,7 @@ from etils.epath import Path
 
 from qwen3vl_jax.errors import InputError, SetupError
 from qwen3vl_jax.evaluation.index import Index
+from qwen3vl_jax.evaluation.rows import matching
 
 FORMAT_VERSION = 1
 
@@ -76,19 +77,28 @@ class RunFolder:
             with self.writing(f"{kind}/{new_name()}.jsonl") as write:
                 write("".join(json.dumps(record) + "\n" for record in records))
 
-    def read_parts(self, kind: str) -> Index:
+    def predictions(self) -> Index:
         """Each id's first response, else its last error."""
-        records, files = Index(), self._list(f"{kind}/*.jsonl")
-        with ThreadPoolExecutor(16) as pool:
-            for start in range(0, len(files), 16):
-                for part in pool.map(_read_part, files[start : start + 16]):
-                    for record in part:
-                        if "response" not in (records.get(record["id"]) or ()):
-                            records[record["id"]] = record
-        return records
+        return _indexed(self._predictions())
+
+    def verdicts(self) -> Index:
+        return _indexed(self._parts("verdicts"))
 
     def has_responses(self) -> bool:
-        return any("response" in record for file in self._list("parts/*.jsonl") for record in _read_part(file))
+        return any("response" in record for record in self._predictions())
+
+    def _predictions(self) -> Iterator[Record]:
+        # Once a run is finished, this file is enough.
+        for file in self._list("predictions.jsonl"):
+            yield from _records(file)
+        yield from self._parts("parts")
+
+    def _parts(self, kind: str) -> Iterator[Record]:
+        files = self._list(f"{kind}/*.jsonl")
+        with ThreadPoolExecutor(16) as pool:
+            for start in range(0, len(files), 16):
+                for part in pool.map(lambda file: list(_records(file)), files[start : start + 16]):
+                    yield from part
 
     def attempts(self) -> list[Record]:
         return [_read_json(file) for file in self._list("attempts/*.json")]
@@ -108,7 +118,7 @@ class RunFolder:
         """Refuses to mix responses made with other settings into this run."""
         saved = self.settings()
         if saved is None:
-            if self.has_responses() or self._list("predictions.jsonl"):
+            if self._list("predictions.jsonl") or self.has_responses():
                 raise InputError(f"{self.path} holds predictions but no run.json. Choose another --output.")
         elif (changes := differences(saved, settings)) and self.has_responses():
             raise InputError(
@@ -119,8 +129,7 @@ class RunFolder:
         self.write_json("run.json", {"format_version": FORMAT_VERSION, "settings": settings})
 
     def _list(self, pattern: str) -> list[Path]:
-        # A bucket's `glob` asks the store each time, while `iterdir` may answer from before another host wrote.
-        return sorted(self.path.glob(pattern))
+        return matching(self.path, pattern)
 
 
 def differences(old: Record, new: Record) -> str:
@@ -133,28 +142,38 @@ def differences(old: Record, new: Record) -> str:
     return "; ".join(filter(None, found))
 
 
-def _read(file: Path) -> bytes:
+def _indexed(records: Iterator[Record]) -> Index:
+    index = Index()
+    for record in records:
+        if "response" not in (index.get(record["id"]) or ()):
+            index[record["id"]] = record
+    return index
+
+
+def _lines(file: Path) -> Iterator[Any]:
     try:
-        return file.read_bytes()
+        with file.open("rb") as stream:
+            yield from stream
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror or error}.") from None
 
 
 def _read_json(file: Path) -> Record:
     with suppress(ValueError):
-        if isinstance(value := json.loads(_read(file)), dict):
+        if isinstance(value := json.loads(b"".join(_lines(file))), dict):
             return value
     raise InputError(f"{file} is damaged. Restore it, or choose another --output.")
 
 
-def _read_part(file: Path) -> list[Record]:
+def _records(file: Path) -> Iterator[Record]:
     """A machine that loses power can leave a named file short."""
-    records = []
-    for number, line in enumerate(_read(file).splitlines(), 1):
-        with suppress(ValueError):
+    for number, line in enumerate(_lines(file), 1):
+        try:
             record = json.loads(line)
-            if isinstance(record, dict) and "id" in record and record.keys() & {"response", "error"}:
-                records.append(record)
-                continue
-        log.warning("%s, line %d is damaged, and counts as not done.", file, number)
-    return records
+            is_whole = "id" in record and isinstance(record.get("response", record.get("error")), str)
+        except (ValueError, TypeError, AttributeError):
+            is_whole = False
+        if is_whole:
+            yield record
+        elif line.strip():
+            log.warning("%s, line %d is damaged, and counts as not done.", file, number)

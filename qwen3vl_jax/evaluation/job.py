@@ -46,7 +46,7 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     # First, because JAX gives the hosts only minutes to find each other's devices.
     memory = min(peers.gather("memory", device_memory()))
     folder.settings()
-    saved = folder.read_parts("parts")
+    saved = folder.predictions()
 
     def is_left(sample: Sample) -> bool:
         return "response" not in (saved.get(sample.id) or ())

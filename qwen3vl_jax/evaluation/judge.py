@@ -33,7 +33,7 @@ class Judge:
         if not url.startswith(("http://", "https://")):
             raise InputError(f"--judge-url is {url!r:.80}. Give the endpoint's base, such as http://localhost:8000/v1.")
         self.url, self.model = url.rstrip("/").removesuffix("/chat/completions"), model
-        self._folder, self._verdicts = folder, folder.read_parts("verdicts")
+        self._folder, self._verdicts = folder, folder.verdicts()
 
     def ask(self, unparsed: Iterable[tuple[Sample, str]]) -> None:
         """Fetches the verdicts that are not yet saved."""

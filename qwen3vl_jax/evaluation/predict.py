@@ -34,7 +34,8 @@ def _team(mesh: Mesh) -> int:
 def predict(model: Model, samples: Iterable[Sample], sampling: Sampling, look_ahead: int) -> Iterator[Record]:
     def prepare(sample: Sample) -> tuple[Prompt, Sampling]:
         try:
-            prompt = model.processor(sample.messages(), max_tokens=model.engine.sizes.max_model_len - 1)
+            longest = model.engine.sizes.max_model_len - 1
+            prompt = model.processor(sample.messages(), tools=sample.row.get("tools"), max_tokens=longest)
         except (InputError, SetupError):
             raise
         except Exception as error:  # Whatever a decoder makes of one odd file, the other samples go on.

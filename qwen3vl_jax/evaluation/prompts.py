@@ -113,7 +113,7 @@ def refcoco(row: Row) -> Iterator[Sample]:
     box = _four_numbers(corners) if corners else []
     if box:
         box = [1000 * value for value in box] if max(box) <= 1.5 else _thousandths(row, box)
-    phrase = re.sub(r"(?s)^.*sentence describes:\s*|^.*<ref>|</ref>.*$", "", question(row))
+    phrase = re.sub(r"(?s)^.*<ref>|^.*sentence describes:\s*|</ref>.*$", "", question(row))
     # VLMEvalKit's file holds eight splits, and it too names a sample by both.
     name = "_".join(filter(None, [row.text("split", "category"), row.text("index")])) if row.text("index") else ""
     yield sample(phrase, box, id=name)
@@ -129,13 +129,13 @@ def _four_numbers(text: str) -> list[float]:
 def _thousandths(row: Row, box: list[float]) -> list[float]:
     try:
         if row.text("width") and row.text("height"):
-            size = float(row.text("width")), float(row.text("height"))
+            size = int(float(row.text("width"))), int(float(row.text("height")))
         else:
             source = pictures(row)[0]
             with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
                 size = picture.size
         return [1000 * value / side for value, side in zip(box, size * 2, strict=True)]
-    except (OSError, ValueError, IndexError, ZeroDivisionError):
+    except (OSError, ValueError, IndexError, ArithmeticError):
         raise InputError("Its picture's size is unknown. Mend the picture, or give its width and height.") from None
 
 
@@ -176,8 +176,10 @@ def conversation(row: Row) -> Iterator[Sample]:
             for each in messages
         ]
 
-    choices = options(row)
-    yield Sample(row, _last_text(messages), _right_letters(row, choices), choices, labels(row), chat=chat)
+    text, choices = _last_text(messages), options(row)
+    if not choices and row.text("answer").strip() in (inline := _inline_options(text)[1]):
+        choices = inline
+    yield Sample(row, text, _right_letters(row, choices), choices, labels(row), chat=chat)
 
 
 def _last_text(messages: list[Any]) -> str:

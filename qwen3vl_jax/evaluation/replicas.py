@@ -18,6 +18,8 @@ from qwen3vl_jax.sharding import check_mesh, format_mesh, make_mesh, mesh_shapes
 
 WANTED_CONTEXT = 2**16
 """Without --max-model-len, a replica must have room for this: the longest official reply and a video before it."""
+WANTED_CACHE = 2**17
+"""A host is split into smaller replicas only while each keeps this many tokens: a few dozen pictures in flight."""
 
 
 def device_memory() -> int:
@@ -48,22 +50,24 @@ def _default_shape(
     """The smallest replicas that fit inside a host, since they talk least. Else one over all hosts."""
     local, platform = min(map(len, hosts)), hosts[0][0].platform
     kind = jnp.dtype(jnp.float32 if dtype == "float32" else jnp.bfloat16)
-    wanted = limits.max_model_len or min(WANTED_CONTEXT, config.text.max_positions)
+    wanted = limits.max_model_len or min(limits.kv_cache_tokens or WANTED_CONTEXT, config.text.max_positions)
+    roomy = limits.kv_cache_tokens or min(WANTED_CACHE, limits.max_num_seqs * wanted)
 
-    def fits(shape: Mapping[str, int]) -> bool:
+    def fits(shape: Mapping[str, int], cache: int) -> bool:
         mesh = make_mesh(shape, [device for own in hosts for device in own])
-        free = memory - device_bytes(Packing(config, mesh, kind, stacked=True).shapes)
+        free = memory - device_bytes(Packing(config, mesh, kind, scan_layers=True).shapes)
         try:
-            return fit_sizes(config, limits, shape, kind.itemsize, platform, free, block_tokens).max_model_len >= wanted
+            sizes = fit_sizes(config, limits, shape, kind.itemsize, platform, free, block_tokens)
         except SetupError:
             return False
+        return sizes.max_model_len >= wanted and sizes.kv_cache_tokens >= cache
 
     # A CPU's devices share its cores and memory, so a host gains nothing from more than one.
     local = 1 if platform == "cpu" else local
     total = local * len(hosts)
     for size in [*(size for size in range(1, local + 1) if local % size == 0), total]:
         for shape in mesh_shapes(config, size):
-            if fits(shape):
+            if fits(shape, roomy if size < local else 0):
                 return shape | {"data": total // size}
     # Loading will make do with a shorter context, or say what is lacking.
     return next(

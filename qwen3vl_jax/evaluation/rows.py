@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import glob
 import json
 import re
 import threading
@@ -53,7 +54,7 @@ class Row:
         """A list, a Python list of strings written out, or one value."""
         value = self.get(*names)
         if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
-            with suppress(ValueError, SyntaxError, RecursionError):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError):
                 value = ast.literal_eval(value.strip())
         return [str(each) for each in (value if isinstance(value, list) else [value]) if each is not None]
 
@@ -83,7 +84,7 @@ class Table:
 
     def _parquet(self, stream: IO[bytes]) -> Iterator[Row]:
         # By default a whole row group is read at once, and some files have only one.
-        batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(16, use_threads=False)
+        batches = parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False).iter_batches(16, use_threads=False)
         for number, cells in enumerate((cells for batch in batches for cells in batch.to_pylist()), 1):
             yield Row(self.file, f"row {number}", {_column(name): value for name, value in cells.items()})
 
@@ -168,14 +169,21 @@ def find_tables(pattern: str) -> list[Table]:
     """One file, or those that a pattern with `*` matches: the hub stores a split in several."""
     path = Path(pattern).expanduser()
     if "*" not in pattern:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file, or one split's files as '{path}/test-*.parquet'.")
+        if not path.suffix:
+            raise InputError(f"{path} is no data file. Name one, or a split's files as '{path}/test-*.parquet'.")
         return [Table(path)]
     root = next(parent for parent in path.parents if "*" not in str(parent))
-    files = sorted(root.glob("/".join(path.parts[len(root.parts) :]).replace("**", "*")))
-    if not files:
+    if not (files := matching(root, "/".join(path.parts[len(root.parts) :]))):
         raise InputError(f"No file matches {pattern}. Check the path.")
     return [Table(file) for file in files]
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """A bucket's `glob` asks the store each time, while `iterdir` may answer from before another host wrote."""
+    try:
+        return sorted(Path(glob.escape(str(folder))).glob(pattern))
+    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
+        raise InputError(f"Cannot list {folder / pattern} ({error}). Check the path and your access.") from None
 
 
 def _column(name: str) -> str:

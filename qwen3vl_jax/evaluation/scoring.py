@@ -1,4 +1,4 @@
-"""From a run's saved parts to predictions.jsonl, scores.json, report.html and, without answers, submission.json."""
+"""From what a run saved to predictions.jsonl, scores.json, report.html and, without answers, submission.json."""
 
 import json
 import math
@@ -47,7 +47,7 @@ def score_run(dataset: Dataset, folder: RunFolder, judge: Judge | None = None) -
     if (settings := folder.settings()) is None:
         raise InputError(f"{folder.path} holds no run. Check --output, or leave out --score-only.")
     folder.require({"task": dataset.task.name, "data_sha256": dataset.digest})
-    task, saved = dataset.task, folder.read_parts("parts")
+    task, saved = dataset.task, folder.predictions()
 
     def pairs() -> Iterator[tuple[Sample, Record]]:
         return ((sample, saved.get(sample.id)) for sample in dataset)

@@ -10,18 +10,18 @@ from tests.evaluation.files import pets, saved_run, write
 
 
 def test_a_sample_saved_twice_keeps_its_first_response_and_an_error_gives_way(tmp_path):
-    folder = RunFolder(str(tmp_path))
+    folder = RunFolder(str(tmp_path / "run [1]"))
     for record in [{"error": "Broken"}, {"response": "first"}, {"response": "second"}, {"error": "Again"}]:
         folder.add({"id": 7, **record})
         folder.save()
-    assert folder.read_parts("parts").get("7") == {"id": 7, "response": "first"}
+    assert folder.predictions().get("7") == {"id": 7, "response": "first"}
 
 
 def test_what_a_kill_left_half_written_counts_as_not_done(tmp_path, caplog):
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts" / "a.jsonl").write_text('{"id": 1, "response": "whole"}\n{"id": 2, "respo')
     (tmp_path / "parts" / "b.jsonl.1234.tmp").write_text('{"id": 3, "response": "unnamed"}\n')
-    saved = RunFolder(str(tmp_path)).read_parts("parts")
+    saved = RunFolder(str(tmp_path)).predictions()
     assert [bool(saved.get(name)) for name in (1, 2, 3)] == [True, False, False]
     assert "a.jsonl, line 2 is damaged" in caplog.text
 
@@ -34,7 +34,7 @@ def test_predictions_that_could_not_be_written_are_kept_for_the_next_try(tmp_pat
         folder.save()
     (tmp_path / "parts").unlink()
     folder.save()
-    assert folder.read_parts("parts").get(1)["response"] == "kept"
+    assert folder.predictions().get(1)["response"] == "kept"
 
 
 def test_settings_bind_a_folder_only_once_it_has_a_response(tmp_path):

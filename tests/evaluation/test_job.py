@@ -18,6 +18,7 @@ from qwen3vl_jax.evaluation.tasks import find_task
 from qwen3vl_jax.processing import MediaOptions, Processor
 from tests.checkpoints import random_tensors, tiny_config, write_checkpoint
 from tests.evaluation.files import pets, png, predictions, read_json, write
+from tests.processing.samples import numbered_frames, write_clip
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 600
@@ -99,7 +100,7 @@ def hold_back(data):
 
 def wait_for(output, ids, processes):
     deadline = time.monotonic() + PATIENCE
-    while not all(map(RunFolder(str(output)).read_parts("parts").get, ids)):
+    while not all(map(RunFolder(str(output)).predictions().get, ids)):
         assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
         time.sleep(0.3)
 
@@ -202,6 +203,14 @@ def test_conversations_without_answers_are_batch_inference_and_failures_are_trie
     assert [(each["id"], "response" in each) for each in predictions(tmp_path / "run")] == [(0, True), (1, True)]
 
 
+def test_a_conversations_tools_reach_the_prompt(model, evaluate, tmp_path):
+    row = {"messages": [{"role": "user", "content": "Hello"}]}
+    data = write(tmp_path / "chats.jsonl", [row, {**row, "tools": [{"type": "function", "function": {"name": "f"}}]}])
+    assert evaluate(*flags(model, data, tmp_path / "run"))[0] == 0
+    plain, with_tools = predictions(tmp_path / "run")
+    assert with_tools["prompt_tokens"] > plain["prompt_tokens"]
+
+
 def test_a_thinking_checkpoint_gets_its_own_sampling_and_each_sample_its_own_seed(checkpoint):
     sampling = official_sampling(Processor.from_folder(checkpoint("thinking")))
     assert (sampling.temperature, sampling.top_p, sampling.presence_penalty, sampling.max_new_tokens) == (
@@ -223,3 +232,17 @@ def test_a_tasks_budget_replaces_the_checkpoints_and_gives_way_to_the_users(mode
     # An hour gives 512 frames of 352 x 192, and ten seconds 20 of 832 x 448.
     clips = [processor("videomme").count_video_tokens(30 * s, 720, 1280, source_fps=30) for s in (3600, 10)]
     assert clips == [256 * 11 * 6, 10 * 26 * 14]
+
+
+def test_video_mme_is_answered_from_a_table_beside_its_clips(model, evaluate, tmp_path):
+    write_clip(tmp_path / "abc.mp4", numbered_frames(4))
+    row = {"videoID": "abc", "options": ["A. Me.", "B. You."], "answer": "B", "duration": "short"}
+    data = write(tmp_path / "test.parquet", [{**row, "question_id": f"001-{i}", "question": "Who?"} for i in (1, 2)])
+    assert evaluate(*flags(model, data, tmp_path / "run"))[0] == 0
+    scores = read_json(tmp_path / "run" / "scores.json")
+    assert (scores["task"], scores["counts"]["failed"], scores["by"]["duration"]["short"]["scored"]) == (
+        "videomme",
+        0,
+        2,
+    )
+    assert scores["settings"]["media"]["max_frames"] == 512

@@ -116,6 +116,17 @@ def test_a_run_of_format_version_1_is_scored_again_without_a_model(tmp_path, eva
     assert read_json(old / "scores.json")["attempts"][0]["hosts"] == 1
 
 
+def test_a_finished_run_is_scored_again_without_its_parts(tmp_path):
+    before = scored(tmp_path, pets(2), "AB")
+    shutil.rmtree(tmp_path / "run" / "parts")
+    assert scored(tmp_path, pets(2), []) == before
+
+
+def test_a_conversation_with_a_letter_for_an_answer_is_multiple_choice(tmp_path):
+    row = {"messages": [{"role": "user", "content": "Which barks?\nA. cat\nB. dog"}], "answer": "B"}
+    assert scored(tmp_path, [row] * 2, ["B. dog", "A. cat"], "chats.jsonl")["score"] == 50
+
+
 def test_other_data_is_not_scored_against_a_run(tmp_path):
     folder = saved_run(tmp_path / "run", dataset(tmp_path / "a.tsv", pets(1)), "B")
     with pytest.raises(InputError, match="data_sha256 is"):

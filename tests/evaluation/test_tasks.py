@@ -106,6 +106,7 @@ def test_refcoco_boxes_become_thousandths_and_each_phrase_is_a_sample(tmp_path):
     hub = {"question_id": "9", "answer": ["left cat", "tabby"], "bbox": [12.0, 8.0, 12.0, 16.0], "image": hub_image()}
     kit = {"index": 9, "split": "val", "question": "tabby", "answer": "[12,8,24,24]", "image": b64()}
     fractions = {**kit, "split": "testA", "answer": "[0.25, 0.25, 0.5, 0.75]"}
+    fractions["question"] = "Give the box of the region this sentence describes: <ref>tabby</ref>"
     samples = [*dataset(tmp_path / "refcoco.parquet", [hub]), *dataset(tmp_path / "RefCOCO.tsv", [kit, fractions])]
     assert [sample.id for sample in samples] == ["9_0", "9_1", "val_9", "testA_9"]
     assert [json.loads(sample.answers[0]) for sample in samples] == [[250, 250, 500, 750]] * 4
