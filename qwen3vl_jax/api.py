@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from etils.epath import Path
 from jax.sharding import Mesh
 
@@ -14,8 +15,9 @@ from qwen3vl_jax import DEFAULT_MODEL
 from qwen3vl_jax.checkpoint.folder import open_weights
 from qwen3vl_jax.checkpoint.hub import locate
 from qwen3vl_jax.checkpoint.load import load_parameter
+from qwen3vl_jax.checkpoint.load import load_params as load_tree
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
-from qwen3vl_jax.config import read_json
+from qwen3vl_jax.config import Config, read_json
 from qwen3vl_jax.engine.engine import Engine
 from qwen3vl_jax.engine.feed import feed
 from qwen3vl_jax.engine.request import Delta, Generation, Sampling
@@ -23,7 +25,9 @@ from qwen3vl_jax.engine.runner import Runner
 from qwen3vl_jax.engine.setup import choose_mesh, make_steps, use_compilation_cache
 from qwen3vl_jax.engine.sizes import Limits
 from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.processing import Processor, Prompt
+from qwen3vl_jax.sharding import make_mesh
 
 Question = str | Sequence[Mapping[str, Any]] | Prompt
 """One user's text, a list of chat messages, or what `Model.processor` made of them."""
@@ -127,6 +131,18 @@ def load(
 
     runner = Runner(steps, steps.packing.pack(load_one))
     return Model(processor, Engine(runner, processor.tokenizer, defaults, stop_token_ids))
+
+
+def load_params(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    revision: str | None = None,
+    dtype: Any = "bfloat16",
+    mesh: Mesh | None = None,
+) -> tuple[Config, Params]:
+    """The config and parameters for `Qwen3VL.apply`, sharded by their logical axes. By default, on the first device."""
+    weights = open_weights(locate(os.fspath(model), revision))
+    return weights.config, load_tree(weights, mesh or make_mesh({}), jnp.dtype(dtype))
 
 
 def _generation_defaults(folder: Path) -> tuple[Sampling, list[int]]:

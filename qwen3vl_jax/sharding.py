@@ -43,7 +43,7 @@ def on_mesh(mesh: Mesh, logical: Sequence[str | None], shape: Sequence[int], dty
 
 
 def per_device(function: Callable, mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable:
-    """Runs `function` on each device's own piece. One device needs no `shard_map`, and Pallas interprets best without."""
+    """Runs `function` on each device's own piece. One device needs no `shard_map`, which upsets the interpreter."""
     if mesh.size == 1:
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
@@ -67,7 +67,7 @@ def format_mesh(shape: Mapping[str, int]) -> str:
 def mesh_shapes(config: Config, devices: int) -> list[dict[str, int]]:
     """Every way to run one replica on exactly this many devices, the best first.
 
-    The best has the widest `tensor` that gives each device KV heads of its own. Past that the cache would be replicated.
+    The best has the widest `tensor` that gives each device KV heads of its own. Past that the cache is replicated.
     """
     shapes = [{"data": 1, "expert": devices // n, "tensor": n} for n in range(1, devices + 1) if devices % n == 0]
     possible = [shape for shape in shapes if _obstacle(config, shape) is None]

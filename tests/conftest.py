@@ -23,7 +23,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """`checkpoint("dense")` is the folder of a tiny model; `tests.checkpoints.VARIANTS` has the names. Do not change it."""
+    """`checkpoint("dense")` is the folder of one of `tests.checkpoints.VARIANTS`. Do not change it."""
     from tests.checkpoints import write_variant
 
     return cache(lambda variant="dense": write_variant(tmp_path_factory.mktemp(variant), variant))

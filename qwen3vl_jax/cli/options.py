@@ -3,8 +3,8 @@
 import functools
 import inspect
 import os
-import sys
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
@@ -85,7 +85,7 @@ class ModelFlags:
     def load(self, **overrides: Any) -> "Model":
         from qwen3vl_jax.api import load
 
-        settings = {"revision": self.revision, "dtype": self.dtype, "mesh": self.mesh, "kernels": self.kernels}
+        settings = {name: getattr(self, name) for name in ("revision", "dtype", "mesh", "kernels")}
         with progress_bar("Loading") as progress:
             return load(self.model, progress=progress, **(settings | self.limits | overrides))
 

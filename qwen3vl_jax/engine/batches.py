@@ -24,7 +24,7 @@ class EncodeBatch:
     @staticmethod
     def build(config: Config, blocks: list[PlacedBlock], size: int, frames: int) -> "EncodeBatch":
         pixels = [(block.item.patches[block.number], block.item.grid_thw[1:]) for block, _ in blocks]
-        rows = np.concatenate([rows for _, rows in blocks]) if blocks else []
+        rows = np.concatenate([np.empty(0, np.int32), *(rows for _, rows in blocks)])
         tokens = size // config.vision.merge_size**2
         return EncodeBatch(Patches.pack(config.vision, pixels, size, frames), padded(rows, tokens, -1))
 

@@ -83,7 +83,7 @@ class Engine:
             self._finish(generation, "cancelled")
 
     def step(self) -> list[Delta]:
-        """Dispatches the next step, then reads the tokens of the one before, so that the devices do not wait for the host.
+        """Dispatches the next step, then reads the tokens of the one before, so that the devices never wait.
 
         A reply gains at most one token a call. One that a stop token ends costs one more row of work, which is dropped.
         """

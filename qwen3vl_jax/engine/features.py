@@ -8,7 +8,7 @@ from jaxtyping import Int32
 
 
 class FeatureRows:
-    """Blocks stay until their room is needed, the least recently used first. Those of the step being planned are safe."""
+    """Blocks stay until their room is needed, the least recently used first. The present step's are safe."""
 
     def __init__(self, size: int) -> None:
         self._free = np.arange(size, dtype=np.int32)

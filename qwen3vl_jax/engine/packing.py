@@ -14,7 +14,7 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from qwen3vl_jax.checkpoint.load import Loader
-from qwen3vl_jax.checkpoint.names import ParamPath, parameters
+from qwen3vl_jax.checkpoint.names import Parameter, ParamPath, parameters
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.kernels.experts import Stack
 from qwen3vl_jax.model.layers import Params
@@ -82,14 +82,14 @@ class Packing:
         }
 
     @cached_property
-    def _parameters(self) -> list:
+    def _parameters(self) -> list[Parameter]:
         return parameters(self.config)
 
     @property
-    def _outside_layers(self) -> list:
+    def _outside_layers(self) -> list[Parameter]:
         return [each for each in self._parameters if not each.path[1].startswith(("blocks_", "layers_"))]
 
-    def _layer(self, prefix: ParamPath, index: int) -> list:
+    def _layer(self, prefix: ParamPath, index: int) -> list[Parameter]:
         return [each for each in self._parameters if each.path[:2] == _numbered(prefix, index)]
 
     def _layer_shapes(self, prefix: ParamPath, count: int | None = None) -> Flat:
@@ -100,9 +100,9 @@ class Packing:
         shapes = {}
         for path, value in fused.items():
             axes, shape = _FUSED_AXES.get(path[-1]) or layer[path].axes, value.shape
-            shapes[path] = on_mesh(
-                self.mesh, *(((None, *axes), (count, *shape)) if count else (axes, shape)), self.dtype
-            )
+            if count:
+                axes, shape = (None, *axes), (count, *shape)
+            shapes[path] = on_mesh(self.mesh, axes, shape, self.dtype)
         return shapes
 
     def _fuse(self, layer: Flat) -> Flat:

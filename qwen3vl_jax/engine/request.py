@@ -108,7 +108,7 @@ class Generation:
 
 
 class Delta(NamedTuple):
-    """What one more token added to a reply. Text may be empty, since part of a character or stop string is held back."""
+    """What one more token added to a reply. That may be nothing: part of a character or stop string is held back."""
 
     generation: Generation
     reasoning: str

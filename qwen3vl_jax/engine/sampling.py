@@ -14,7 +14,7 @@ CANDIDATES = 32
 """A row that is greedy, or whose top-k is at most this, never looks further."""
 
 IN_PROMPT, IN_REPLY = 1, 2
-"""A history holds, for each token of the vocabulary, IN_PROMPT if it is there, plus IN_REPLY each time it was sampled."""
+"""For each token, a history holds IN_PROMPT if the prompt has it, plus IN_REPLY each time it was sampled."""
 
 
 @struct.dataclass

@@ -36,8 +36,7 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-@struct.dataclass
-class State:
+class State(struct.PyTreeNode):
     """What stays on the devices between steps. Along each first axis, one shard's part follows another's."""
 
     cache: Float[Array, "pages page_size two_kv_heads head_dim"]
@@ -119,7 +118,7 @@ class Steps:
         return self.programs[name, size]
 
     def compile(self, programs: Iterable[tuple[str, int]]) -> None:
-        """Needs no weights, and no devices but those of a topology. The compiler runs beside the tracing of the next."""
+        """Needs no weights, and no devices but a topology's. Each compiles while the next is traced."""
         start = time.perf_counter()
         options = COMPILER_OPTIONS.get(self.mesh.devices.flat[0].platform)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
@@ -129,14 +128,15 @@ class Steps:
 
     def lower(self, name: str, size: int) -> jax.stages.Lowered:
         config, sizes = self.config, self.sizes
-        function, build = {
+        kinds: dict[str, tuple[Callable, Callable]] = {
             "encode": (self.encode, lambda: EncodeBatch.build(config, [], size, config.vision.temporal_patch_size)),
             "prefill": (self.forward, lambda: ForwardBatch.build(sizes, [], size, decode=False)),
             "decode": (self.forward, lambda: ForwardBatch.build(sizes, [], size, decode=True)),
             "sample": (self.sample, lambda: SampleBatch.build(config, [], size, full=False)),
             "sample_full": (self.sample, lambda: SampleBatch.build(config, [], size, full=True)),
             "remember": (self.remember, lambda: HistoryBatch.build(config, None)),
-        }[name]
+        }
+        function, build = kinds[name]
         batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((sizes.shards * len(x), *x.shape[1:]), x.dtype, sharding=self.by_shard),
             build(),
@@ -144,7 +144,7 @@ class Steps:
         # What was sampled is replicated, so that every host can read it.
         outputs = (shardings(self.state_shapes), NamedSharding(self.mesh, P()))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            step = jax.jit(function, donate_argnums=1, out_shardings=outputs)  # type: ignore[arg-type]
+            step = jax.jit(function, donate_argnums=1, out_shardings=outputs)
             return step.lower(self.packing.shapes, self.state_shapes, batch)
 
     def _by_shard(self, function: Callable) -> Callable:

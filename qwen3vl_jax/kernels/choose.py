@@ -1,4 +1,4 @@
-"""The one place that chooses kernels. It goes by the mesh's devices, so it also serves devices that are only compiled for."""
+"""The one place that chooses kernels. It goes by the mesh's devices, which may exist only for the compiler."""
 
 import logging
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """Sends each token through its chosen experts, and only those, with any back end's `grouped_matmul`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ class Stack:
     """All layers' values of one parameter, and which is meant. A kernel indexes it, where a slice would be copied."""
 
     values: Array
-    layer: Int32[Array, ""] | None = None
+    layer: Any = None
 
 
 def mix_experts(
@@ -36,21 +37,15 @@ def mix_experts(
     first: Array | int = 0,
     parts: int = 1,
 ) -> Float[Array, "tokens hidden"]:
-    """The share of the result that comes from the given experts, which are numbered from `first` and are one of `parts`.
+    """The given experts' share of the result. They are numbered from `first`, and are one of `parts` equal parts.
 
     The choices are sorted by expert, and each expert's rows are padded to whole tiles. No token is ever dropped.
     """
-    first_group: Array | int = 0
-    if isinstance(gate_up, Stack):
-        assert isinstance(down, Stack) and gate_up.layer is not None
-        count = gate_up.values.shape[1]
-        first_group, gate_up, down = (
-            gate_up.layer * count,
-            lax.collapse(gate_up.values, 0, 2),
-            lax.collapse(down.values, 0, 2),
-        )
-    else:
-        count = len(gate_up)
+    count = jax.tree.leaves(down)[0].shape[-3]
+    first_group = down.layer * count if isinstance(down, Stack) else 0
+    first_product, second_product = (
+        lax.collapse(each.values, 0, 2) if isinstance(each, Stack) else each.astype(x.dtype) for each in (gate_up, down)
+    )
     tokens, chosen = routing.experts.shape
     choices = tokens * chosen
     usual = -(-choices // (count * parts))
@@ -70,8 +65,8 @@ def mix_experts(
         tiles = Tiles(first_group + groups, jnp.minimum(tile_ends[-1] - first_tile, size))
         own = jnp.where(rows >= first_tile * height, rows - first_tile * height, size * height)
         sources = jnp.full(size * height, tokens).at[own].set(jnp.arange(tokens)[:, None], mode="drop")
-        gate, up = jnp.split(matmul(jnp.take(x, sources, 0, mode="clip"), gate_up.astype(x.dtype), tiles), 2, axis=-1)
-        return matmul(jax.nn.silu(gate) * up, down.astype(x.dtype), tiles), own, sources
+        gate, up = jnp.split(matmul(jnp.take(x, sources, 0, mode="clip"), first_product, tiles), 2, axis=-1)
+        return matmul(jax.nn.silu(gate) * up, second_product, tiles), own, sources
 
     most_tiles = min(choices, (choices + count * (height - 1)) // height)
     slab = 2 * choices // (parts * height) + count

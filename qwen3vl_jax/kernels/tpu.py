@@ -95,7 +95,7 @@ def range_attention(q: Array, k: Array, v: Array, ranges: KeyRanges, interpret: 
 def paged_attention(
     q: Array, cache: Array, batch: PagedBatch, first_page: Array, kernel: Any = ragged_paged_attention
 ) -> Array:
-    (tokens, heads, head_dim), (_, page_size, two_kv_heads, _) = q.shape, cache.shape
+    (tokens, _, head_dim), (_, page_size, two_kv_heads, _) = q.shape, cache.shape
     pages_per_seq = len(batch.pages) // len(batch.lengths)
     page_table = jnp.take(batch.pages, batch.page_starts[:-1, None] + jnp.arange(pages_per_seq), mode="clip")
     # The kernel starts a copy for its first sequence whether or not there is one, so an idle shard gets a dummy.
@@ -117,7 +117,7 @@ def paged_attention(
 
 
 def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = False) -> Array:
-    """The grid covers only live tiles. A matrix's columns are fetched once for all the successive tiles that use them."""
+    """The grid covers only live tiles. A matrix's columns are fetched once for all the tiles that use them."""
     (rows, inputs), outputs = x.shape, weights.shape[-1]
     height = rows // len(tiles.groups)
     width = math.gcd(outputs, max(LANES, pl.next_power_of_2(2**21 // (inputs * x.itemsize))))

@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int32
 
 from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles
@@ -20,7 +21,7 @@ LOWEST = -1e30
 KeyBlock = Callable[[Array], tuple[Array, Array]]
 
 
-def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | type = jnp.float32) -> Array:
+def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """A product that keeps float32 inputs in float32, which accelerators do only when told."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)

@@ -18,7 +18,7 @@ _NORMAL = nn.initializers.normal(0.02)
 
 
 def parameter(module: nn.Module, name: str, *dims: tuple[str | None, int], init: Callable = _NORMAL) -> Any:
-    """Declares a parameter by the logical axis and size of each dimension. Shardings and checkpoints follow from this."""
+    """Declares a parameter by the logical axis and size of each dimension. Its sharding follows from this."""
     if module.is_initializing():
         axes, shape = zip(*dims, strict=True)
         return module.param(name, nn.with_logical_partitioning(init, axes), shape, jnp.float32, unbox=False).value
@@ -72,9 +72,8 @@ class LayerNorm(nn.Module):
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         weight = parameter(self, "weight", (None, x.shape[-1]), init=nn.initializers.ones)
         bias = parameter(self, "bias", (None, x.shape[-1]), init=nn.initializers.zeros)
-        return (jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6, algorithm="stable") * weight + bias).astype(
-            x.dtype
-        )
+        centred = x - jnp.mean(x, -1, jnp.float32, keepdims=True)
+        return (centred * lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + 1e-6) * weight + bias).astype(x.dtype)
 
 
 def run_layers(
@@ -107,7 +106,7 @@ def run_layers(
     def step(carry: tuple, inputs: tuple[list[Any], Array]) -> tuple[tuple, None]:
         slices, index = inputs
         own = [Stack(leaf.values, index) if part is None else part for leaf, part in zip(leaves, slices, strict=True)]
-        return apply(carry, structure.unflatten(own), index), None
+        return apply(carry, jax.tree.unflatten(structure, own), index), None
 
     sliced = [None if isinstance(leaf, Stack) else leaf for leaf in leaves]
     return lax.scan(step, carry, (sliced, jnp.arange(count)))[0]

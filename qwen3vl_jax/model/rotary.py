@@ -34,7 +34,7 @@ def vision_rotation(config: VisionConfig, coordinates: Int32[Array, "patches 2"]
 
 
 def text_rotation(config: TextConfig, positions: Int32[Array, "tokens 3"]) -> Rotation:
-    """Frequencies go to time, height and width in turn. Once height or width has its section's count, time takes over."""
+    """Frequencies go to time, height and width in turn. Time also gets those past the others' sections."""
     frequencies, scale = _frequencies(config.rope_theta, config.head_dim), 1.0
     if config.yarn:
         frequencies, scale = _stretch(frequencies, config.yarn, config.rope_theta)

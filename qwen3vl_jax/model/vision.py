@@ -125,7 +125,7 @@ class Merger(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "patches hidden"]) -> Float[Array, "tokens out_size"]:
-        """A merge window's patches lie together, so the shuffle is a reshape. Unlike the blocks' GELU, this one is exact."""
+        """A merge window's patches lie together, so the shuffle is a reshape. This GELU, unlike the MLP's, is exact."""
         width, norm = self.config.hidden_size * self.config.merge_size**2, LayerNorm(name="norm")
         x = norm(x.reshape(-1, width)) if self.norm_after_shuffle else norm(x).reshape(-1, width)
         x = Linear(("mlp", width), bias=True, name="linear_fc1")(x)

@@ -9,15 +9,24 @@ CASES = {
     "one_frame_over_many_blocks_head_64": ("range_attention", partial(range_example, [1028], 1152, 1, 64)),
     "size_that_is_no_whole_tile": ("range_attention", partial(range_example, [36, 4, 160], 200, 1, 64)),
     "no_frames": ("range_attention", partial(range_example, [], 256, 1, 64)),
-    "decode_around_page_ends_group_4": ("paged_attention", partial(paged_example, [0, 127, 128], [1] * 3, 8, 2, seqs=4)),
+    "decode_around_page_ends_group_4": (
+        "paged_attention",
+        partial(paged_example, [0, 127, 128], [1] * 3, 8, 2, seqs=4),
+    ),
     "decode_one_long_context_group_16": ("paged_attention", partial(paged_example, [1500], [1], 16, 1, seqs=1)),
-    "decode_many_blocks_a_split_group_8": ("paged_attention", partial(paged_example, [600, 3], [1, 1], 8, 1, seqs=2, page_size=640)),
+    "decode_many_blocks_a_split_group_8": (
+        "paged_attention",
+        partial(paged_example, [600, 3], [1, 1], 8, 1, seqs=2, page_size=640),
+    ),
     "decodes_beside_chunks_group_2": (
         "paged_attention",
         partial(paged_example, [200, 0, 500, 5], [1, 130, 70, 1], 2, 1, seqs=5, tokens=256),
     ),
-    "short_chunk_on_large_pages": ("paged_attention", partial(paged_example, [300], [15], 4, 2, seqs=1, tokens=16, page_size=256)),
+    "short_chunk_on_large_pages": (
+        "paged_attention",
+        partial(paged_example, [300], [15], 4, 2, seqs=1, tokens=16, page_size=256),
+    ),
     "idle_shard": ("paged_attention", partial(paged_example, [], [], 2, 1, seqs=2, tokens=16)),
     "experts_out_of_order": ("grouped_matmul", partial(grouped_example, [2, 0, 0, 1], 3, 64, 768, 256)),
     "experts_in_tall_tiles": ("grouped_matmul", partial(grouped_example, [1, 0], 2, 128, 128, 384)),
-}  # fmt: skip
+}

@@ -24,8 +24,12 @@ def grouped_matmul(
         group = groups_ref[tile]
 
         def multiply(acc: Ref) -> Array:
+            def accumulate(_: Any, x_smem: Ref, weights_smem: Ref) -> None:
+                plgpu.wgmma(acc, x_smem, weights_smem)
+                plgpu.wgmma_wait(1)  # The product before this one, whose operands `delay_release` has kept until now.
+
             plgpu.emit_pipeline(
-                lambda _, x_smem, weights_smem: (plgpu.wgmma(acc, x_smem, weights_smem), plgpu.wgmma_wait(1))[0],
+                accumulate,
                 grid=(inputs // depth,),
                 in_specs=[
                     plgpu.BlockSpec((height, depth), lambda step: (tile, step), delay_release=1),

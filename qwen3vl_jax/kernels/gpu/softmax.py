@@ -20,7 +20,7 @@ Ref = Any
 def operand_smem(*shape: int) -> Any:
     """Shared memory in the tiled, swizzled layout that the tensor cores read."""
     width = math.gcd(shape[-1], 64)
-    transforms = (plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width))
+    transforms = (plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width))  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
 
 

@@ -1,0 +1,49 @@
+"""Reads a compiled program's text."""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax
+
+_FREE = {"parameter", "get-tuple-element", "bitcast", "tuple", "while", "constant", "optimization-barrier"}
+
+
+class Instruction(NamedTuple):
+    operation: str
+    dims: tuple[int, ...]
+    line: str
+
+
+def instructions(program):
+    """Those that make an array of their own, which the insides of a fusion do not."""
+    text = program.as_text()
+    fused, inside = set(re.findall(r" fusion\(.*?calls=(%[\w.-]+)", text)), None
+    for line in text.splitlines():
+        if line.endswith("{") and not line.startswith(" "):
+            inside = line.split()[0]
+        match = re.match(r"\s+(?:ROOT )?%\S+ = \(*\w+\[([\d,]*)\].*? ([a-z][\w-]*)\(", line)
+        if match and inside not in fused and match[2] not in _FREE:
+            yield Instruction(match[2], tuple(int(size) for size in match[1].split(",") if size), line)
+
+
+def kernels_in(program):
+    """The Pallas kernels, by name."""
+    calls = [
+        each.line for each in instructions(program) if re.search(r'_target="(tpu_custom_call|mosaic_gpu)', each.line)
+    ]
+    names = ("range_attention", "ragged_paged_attention", "prefill_attention", "decode_attention", "grouped_matmul")
+    return {name for name in names if any(name in line for line in calls)}
+
+
+def assert_nothing_is_copied_whole(steps, program):
+    """No array has the shape of a large weight or stack, sharded or gathered, and the cache is only scattered to."""
+    shapes = [x for x in jax.tree.leaves(steps.packing.shapes) if x.size > 2**26]
+    weights = {tuple(sorted(dims)) for x in shapes for dims in (x.shape, x.sharding.shard_shape(x.shape))}
+    cache = steps.state_shapes.cache
+    local = math.prod(cache.sharding.shard_shape(cache.shape))
+    for each in instructions(program):
+        assert tuple(sorted(size for size in each.dims if size > 1)) not in weights, each.line[:300]
+        if math.prod(each.dims) in (local, cache.size):
+            assert re.search("scatter|dynamic.update.slice", each.line), each.line[:300]
+    assert program.memory_analysis().alias_size_in_bytes >= local * cache.dtype.itemsize

@@ -1,0 +1,67 @@
+"""Released shapes through the real GPU compiler, with no GPU."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from qwen3vl_jax.config import PRESETS
+from qwen3vl_jax.kernels.choose import GPU_JAX
+from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
+from qwen3vl_jax.planning.slices import find_slices
+from qwen3vl_jax.planning.topology import h100_devices
+from qwen3vl_jax.sharding import make_mesh, on_mesh
+from tests.compiler.hlo import assert_nothing_is_copied_whole, kernels_in
+from tests.kernels.cases import CASES
+
+pytestmark = [pytest.mark.compiler, pytest.mark.skipif(jax.__version_info__ < GPU_JAX, reason="needs a newer jax")]
+
+
+@pytest.fixture
+def spills(monkeypatch, capfd):
+    """A function that gives the bytes that ptxas spilled in each Pallas kernel compiled so far."""
+    from jax.experimental.compilation_cache import compilation_cache
+
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield lambda: [int(count) for count in re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))]
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
+
+
+def test_the_8b_steps_fit_use_the_kernels_spill_nothing_and_move_no_weight_or_cache(spills):
+    plan = make_plan(PRESETS["8B"], *find_slices("h100-1"))
+    steps = planned_steps(plan)
+    assert compile_plan(plan, steps).obstacle is None
+    steps.compile([("decode", 1), ("sample", 1)])
+    expected = {
+        "encode": {"range_attention"},
+        "prefill": {"prefill_attention", "decode_attention"},
+        "decode": {"decode_attention"},
+    }
+    for (name, _), program in steps.programs.items():
+        assert kernels_in(program) == expected.get(name, set())
+        assert_nothing_is_copied_whole(steps, program)
+    assert steps.program("decode", 128).memory_analysis().temp_size_in_bytes < 2**25
+    assert set(spills()) == {0}
+
+
+def test_the_experts_of_the_30b_are_multiplied_by_the_kernel_on_two_cards(spills):
+    steps = planned_steps(make_plan(PRESETS["30B-A3B"], *find_slices("h100-2")))
+    program = steps.program("decode", 8)
+    assert kernels_in(program) == {"decode_attention", "grouped_matmul"}
+    assert_nothing_is_copied_whole(steps, program)
+    assert set(spills()) == {0}
+
+
+@pytest.mark.parametrize(("operation", "example"), CASES.values(), ids=CASES)
+def test_every_interpreted_case_compiles_without_spills(spills, operation, example):
+    from qwen3vl_jax.kernels import gpu
+
+    mesh = make_mesh({}, h100_devices())
+    shapes = jax.tree.map(lambda x: on_mesh(mesh, [None] * x.ndim, x.shape, x.dtype), example(jnp.bfloat16))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        assert kernels_in(jax.jit(getattr(gpu, operation)).lower(*shapes).compile())
+    assert set(spills()) == {0}
