@@ -3,6 +3,7 @@
 It is built a layer at a time, so the devices never hold a second copy of the model.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +23,7 @@ from qwen3vl_jax.sharding import on_mesh
 
 Flat = dict[ParamPath, Any]
 
-_FUSED_AXES = {"qkv_proj": ("heads", None, "embed"), "gate_up_proj": (None, "mlp", "embed")}
+_FUSED_AXES = {"qkv_proj": ("heads", None, "embed"), "gate_up_proj": ("mlp", None, "embed")}
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,9 @@ class Packing:
             # Each KV head lies beside its own queries, so sharding the first axis keeps them together.
             layer["self_attn", "qkv_proj"] = jnp.concatenate([q.reshape(self.kv_heads, -1, text.hidden_size), k, v], 1)
         if ("mlp", "gate_proj", "weight") in layer:
-            layer["mlp", "gate_up_proj"] = jnp.stack(
-                [layer.pop(("mlp", f"{name}_proj", "weight")) for name in ("gate", "up")]
-            )
+            groups = math.gcd(text.intermediate_size, self.mesh.shape["tensor"])
+            halves = [layer.pop(("mlp", name, "weight")) for name in ("gate_proj", "up_proj")]
+            layer["mlp", "gate_up_proj"] = jnp.concatenate([x.reshape(groups, -1, text.hidden_size) for x in halves], 1)
         return layer
 
     def _insert(self, stack: Flat, layer: Flat, index: int) -> Flat:

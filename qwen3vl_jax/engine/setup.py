@@ -95,7 +95,13 @@ def make_steps(
     spare = None if free is None else free - weights
     pages_for = platform if chosen.name == "xla" else chosen.name
     sizes = fit_sizes(
-        config, limits or Limits(), mesh.shape, dtype.itemsize, pages_for, spare, processor.max_image_tokens
+        config,
+        limits or Limits(),
+        mesh.shape,
+        chosen.state_dtype(dtype).itemsize,
+        pages_for,
+        spare,
+        processor.max_image_tokens,
     )
     return Steps(Qwen3VL(config, dtype, chosen, processor.image_mean, processor.image_std), packing, sizes)
 

@@ -67,21 +67,23 @@ class Steps:
         )
         tokens = Tokens(ids, jnp.asarray(batch.positions), jnp.asarray(batch.paged.slots) >= 0)
         if batch.feature_rows is not None:
-            features = self._by_shard(take_features)(state.features, batch.feature_rows)
+            features = self._by_shard(take_features)(state.features, batch.feature_rows).astype(self.model.dtype)
             is_vision = jnp.asarray(batch.feature_rows) >= 0
             tokens = tokens._replace(is_vision=is_vision, features=features.reshape(len(ids), -1, text.hidden_size))
         attend = partial(self.model.kernels.attend_paged, batch=batch.paged, layers=text.num_layers)
         hidden, cache = self.model.apply({"params": params}, tokens, attend, state.cache, method="decode")
-        hidden = self._by_shard(lambda old, new: old.at[: len(new)].set(new))(state.hidden, hidden)
+        hidden = self._by_shard(lambda old, new: old.at[: len(new)].set(new.astype(old.dtype)))(state.hidden, hidden)
         return state.replace(cache=cache, hidden=hidden), None
 
     def sample(self, params: Params, state: State, batch: SampleBatch) -> tuple[State, Sampled]:
         def pick(logits: Array, last_tokens: Array, history: Array, batch: SampleBatch) -> tuple[Array, Array, Sampled]:
             sampled = sample(logits, history[batch.slots], batch.settings)
-            history = history.at[batch.slots, sampled.tokens].add(IN_REPLY, mode="drop", wrap_negative_indices=False)
+            # One more place, which is dropped, keeps a single row from becoming a pass over the whole history.
+            places = jnp.append(batch.slots, -1), jnp.append(sampled.tokens, 0)
+            history = history.at[places].add(IN_REPLY, mode="drop", wrap_negative_indices=False)
             return _put(last_tokens, batch.slots, sampled.tokens), history, sampled
 
-        hidden = self._by_shard(lambda hidden, rows: hidden[rows])(state.hidden, batch.rows)
+        hidden = self._by_shard(lambda hidden, rows: hidden[rows])(state.hidden, batch.rows).astype(self.model.dtype)
         logits = self.model.apply({"params": params}, hidden, method="logits")
         # Left to itself, the compiler would gather the head instead of the logits.
         by_vocab = on_mesh(self.mesh, ("sequences", "vocab"), (len(hidden), self.config.text.vocab_size), jnp.float32)
@@ -94,7 +96,7 @@ class Steps:
 
     @cached_property
     def state_shapes(self) -> State:
-        text, sizes, dtype = self.config.text, self.sizes, self.packing.dtype
+        text, sizes, dtype = self.config.text, self.sizes, self.model.kernels.state_dtype(self.model.dtype)
 
         def shape(dtype: Any, rows: int, *rest: int, axes: tuple | None = None) -> Any:
             return on_mesh(self.mesh, ("sequences", *(axes or [None] * len(rest))), (sizes.shards * rows, *rest), dtype)
@@ -153,4 +155,4 @@ class Steps:
 
 
 def _put(store: Array, rows: Any, values: Any) -> Array:
-    return store.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+    return store.at[rows].set(values.astype(store.dtype), mode="drop", wrap_negative_indices=False)

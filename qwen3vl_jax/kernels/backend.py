@@ -33,6 +33,11 @@ class Kernels:
     """The fewest and most rows in a tile of `grouped_matmul`."""
     mesh: Mesh | None = None
 
+    def state_dtype(self, dtype: Any) -> Any:
+        """Of what is updated in place. To write one bfloat16 row, XLA on a CPU converts the whole array and back."""
+        on_cpu = self.mesh is not None and self.mesh.devices.flat[0].platform == "cpu"
+        return jnp.dtype(jnp.float32 if on_cpu and self.name == "xla" else dtype)
+
     def attend(self, q: Array, k: Array, v: Array, ranges: KeyRanges) -> Float[Array, "tokens heads head_dim"]:
         heads = P(SEQUENCES, self._axes("heads", k.shape[1]) or None)
         return self._per_device(self.range_attention, (heads, heads, heads, P(SEQUENCES)), heads)(q, k, v, ranges)
@@ -45,9 +50,12 @@ class Kernels:
         def local(q: Array, k: Array, v: Array, cache: Array, layer: Array, batch: PagedBatch) -> tuple[Array, Array]:
             pages, page_size = cache.shape[:2]
             first_page = layer * (pages // layers)
-            page = jnp.where(batch.slots < 0, pages, first_page + batch.slots // page_size)
-            new = lax.collapse(jnp.stack([k, v], axis=2), 1, 3)
-            cache = cache.at[page, batch.slots % page_size].set(new, mode="drop")
+            slots, new = jnp.asarray(batch.slots), lax.collapse(jnp.stack([k, v], axis=2), 1, 3)
+            if len(new) == 1:
+                # XLA turns a scatter of one row into a selection between whole caches, which a CPU then carries out.
+                slots, new = jnp.append(slots, -1), jnp.concatenate([new, new])
+            page = jnp.where(slots < 0, pages, first_page + slots // page_size)
+            cache = cache.at[page, slots % page_size].set(new.astype(cache.dtype), mode="drop")
             return self.paged_attention(q, cache, batch, first_page), cache
 
         heads, pool = P(SEQUENCES, "tensor"), P(SEQUENCES, None, "tensor")

@@ -52,7 +52,7 @@ def paged_attention(
 
     def gather(index: Array) -> tuple[Array, Array]:
         pages = cache[first_page + jnp.take(batch.pages, index, mode="clip")]
-        pages = pages.reshape(len(index), page_size, kv_heads, 2, -1)
+        pages = pages.reshape(len(index), page_size, kv_heads, 2, -1).astype(q.dtype)
         return pages[:, :, :, 0], pages[:, :, :, 1]
 
     decodes = _decode(q[:seqs], gather, batch, kv_heads, page_size, window=-(-block * min(2 * seqs, 16) // page_size))

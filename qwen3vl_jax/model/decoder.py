@@ -83,7 +83,7 @@ class Attention(nn.Module):
     def __call__(self, x: Float[Array, "tokens hidden"], rotate: Rotation, attend: Callable) -> tuple[Array, Any]:
         config, head_dim = self.config, self.config.head_dim
         if self.has_variable("params", "qkv_proj"):
-            fused = project(x, self.get_variable("params", "qkv_proj"))
+            fused = _fused(x, self.get_variable("params", "qkv_proj"))
             q, k, v = jnp.split(fused, [fused.shape[-1] - 2 * head_dim, fused.shape[-1] - head_dim], axis=-1)
         else:
             q = Linear(("heads", config.num_heads * head_dim), name="q_proj")(x)
@@ -101,7 +101,8 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
         if self.has_variable("params", "gate_up_proj"):
-            gate, up = jnp.unstack(project(x, self.get_variable("params", "gate_up_proj")), axis=1)
+            halves = jnp.split(_fused(x, self.get_variable("params", "gate_up_proj")), 2, axis=-1)
+            gate, up = (half.reshape(len(x), -1) for half in halves)
         else:
             gate, up = (
                 Linear(("mlp", self.config.intermediate_size), name=name)(x) for name in ("gate_proj", "up_proj")
@@ -124,3 +125,8 @@ class SparseMLP(nn.Module):
         count, hidden, width = ("experts", experts.count), ("embed", x.shape[-1]), experts.intermediate_size
         gate_up = parameter(self, "gate_up_experts", count, hidden, (None, 2 * width))
         return mix(x, routing, gate_up, parameter(self, "down_experts", count, (None, width), hidden))
+
+
+def _fused(x: Float[Array, "tokens hidden"], weight: Float[Array, "groups outputs hidden"]) -> Array:
+    """Several projections that the engine has packed into one. A group is never split between devices."""
+    return project(x, jax.lax.collapse(weight, 0, 2)).reshape(len(x), *weight.shape[:2])

@@ -1,6 +1,7 @@
 """The parts that the vision tower and the decoder share: parameters, products, norms, and the walk through layers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,11 +28,18 @@ def parameter(module: nn.Module, name: str, *dims: tuple[str | None, int], init:
 
 
 def project(x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"], dtype: Any = None) -> Array:
-    if len(x) == 1 and dtype not in (None, x.dtype):
-        # For a single row with a wider result, the GPU's compiler would make a widened copy of the weight.
-        return project(jnp.pad(x, ((0, 1), (0, 0))), weight, dtype)[:1]
-    spec = "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"
-    return einsum(spec, x, weight.astype(x.dtype), dtype or x.dtype)
+    product, weight = partial(einsum, "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"), weight.astype(x.dtype)
+    if x.dtype == jnp.float32:
+        return product(x, weight)
+
+    # Compilers make a float32 copy of the weight for a single row with a float32 result, and the CPU's for any
+    # bfloat16 result.
+    def wide(x: Array, weight: Array) -> Array:
+        return product(jnp.pad(x, ((0, int(len(x) == 1)), (0, 0))), weight)[: len(x)].astype(dtype or x.dtype)
+
+    if dtype == jnp.float32:
+        return wide(x, weight)
+    return lax.platform_dependent(x, weight, cpu=wide, default=partial(product, dtype=x.dtype))
 
 
 class Linear(nn.Module):

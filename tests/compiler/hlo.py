@@ -23,8 +23,17 @@ def instructions(program):
         if line.endswith("{") and not line.startswith(" "):
             inside = line.split()[0]
         match = re.match(r"\s+(?:ROOT )?%\S+ = \(*\w+\[([\d,]*)\].*? ([a-z][\w-]*)\(", line)
-        if match and inside not in fused and match[2] not in _FREE:
-            yield Instruction(match[2], tuple(int(size) for size in match[1].split(",") if size), line)
+        # An asynchronous operation counts at its end. The type of its start lists its operands too.
+        if match and inside not in fused and match[2] not in _FREE and not match[2].endswith(("-start", "-update")):
+            yield Instruction(
+                match[2].removesuffix("-done"), tuple(int(size) for size in match[1].split(",") if size), line
+            )
+
+
+def lines_with(program, operations, scope):
+    """Inside fusions too."""
+    pattern = re.compile(rf" ({'|'.join(operations)})(-start)?\(.*op_name=\"[^\"]*{scope}")
+    return [line for line in program.as_text().splitlines() if pattern.search(line)]
 
 
 def kernels_in(program):

@@ -9,7 +9,7 @@ from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
 from qwen3vl_jax.planning.slices import find_slices
 from qwen3vl_jax.planning.topology import tpu_devices
 from qwen3vl_jax.sharding import make_mesh, on_mesh
-from tests.compiler.hlo import assert_nothing_is_copied_whole, instructions, kernels_in
+from tests.compiler.hlo import assert_nothing_is_copied_whole, kernels_in, lines_with
 from tests.kernels.cases import CASES
 
 pytestmark = pytest.mark.compiler
@@ -41,15 +41,13 @@ def test_the_steps_fit_use_the_kernels_and_move_no_weight_or_cache(size, topolog
     assert kernels_in(programs["encode"]) == {"range_attention"}
     for name in ("prefill", "decode"):
         assert kernels_in(programs[name]) == {"ragged_paged_attention", *(["grouped_matmul"] if experts else [])}
-        in_layer = [each for each in instructions(programs[name]) if "/Layer/" in each.line]
         if experts:
-            # Outside the kernel the only product beside attention's is the router's, so none runs over all experts.
-            products = [each.line for each in in_layer if "/mlp/" in each.line and "dot_general" in each.line]
-            assert products
-            assert all("shard_map" not in line for line in products)
+            # Outside the kernel the block's only product is the router's, so none runs over all experts.
+            (product,) = lines_with(programs[name], ["convolution", "dot"], "/mlp/")
+            assert "shard_map" not in product
         else:
-            collectives = [each.operation for each in in_layer if each.operation.startswith(("all-", "reduce-scatter"))]
-            assert [name.removesuffix("-start") for name in collectives if "-done" not in name] == ["all-reduce"] * 2
+            assert len(lines_with(programs[name], ["all-reduce"], "/Layer/")) == 2
+            assert not lines_with(programs[name], ["all-gather", "all-to-all", "reduce-scatter"], "/Layer/")
 
     if (size, topology) == ("8B", "v6e-4"):
         assert (steps.sizes.seqs, steps.sizes.max_model_len) == (128, 262_144)
