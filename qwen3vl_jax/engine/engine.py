@@ -90,7 +90,7 @@ class Engine:
         if self._constrained and self._pending:
             previous, self._pending = self._pending, []
         else:
-            previous, self._pending = self._pending, self.runner.run(self.scheduler.schedule())
+            previous, self._pending = self._pending, self._dispatch()
         return [delta for pending in previous for delta in self._read(pending)]
 
     def warm_up(self) -> None:
@@ -110,6 +110,16 @@ class Engine:
             compilations=len(self.steps.programs),
         )
         return stats
+
+    def _dispatch(self) -> list[Pending]:
+        try:
+            return self.runner.run(self.scheduler.schedule())
+        except BaseException:
+            # Ctrl-C while a bucket compiles, say. The caches now list pages and features that were never written.
+            for generation in self._active:
+                generation.finish_reason = "cancelled"
+            self.scheduler, self._active, self._pending, self._constrained = Scheduler(self.sizes), {}, [], 0
+            raise
 
     def _read(self, pending: Pending) -> list[Delta]:
         sampled, deltas = jax.device_get(pending.sampled), []

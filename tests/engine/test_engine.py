@@ -146,6 +146,18 @@ def test_cancelling_frees_the_pages_at_once_and_disturbs_nobody(model):
     assert {reply.finish_reason for reply in doomed} == {"cancelled"}
 
 
+def test_an_interrupted_step_leaves_nothing_unwritten_in_the_caches(model, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    engine, request = fresh(model), (model.processor(CHATS["one_image"]), GREEDY)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine.steps, "program", interrupt)
+        run(engine, request)
+    assert not engine.busy
+    assert_same(run(engine, request)[0], run(fresh(model), request)[0])
+
+
 def test_a_stop_token_is_kept_in_the_ids_and_left_out_of_the_text(model):
     tokens = recorded("dense", "text")["token_ids"]
     kept = tokens[: tokens.index(tokens[3]) + 1]
