@@ -97,6 +97,7 @@ def paged_attention(
 ) -> Array:
     (tokens, _, head_dim), (_, page_size, two_kv_heads, _) = q.shape, cache.shape
     pages_per_seq = len(batch.pages) // len(batch.lengths)
+    keys_per_block = min(1024, 2**21 // (two_kv_heads * head_dim * cache.itemsize))
     page_table = jnp.take(batch.pages, batch.page_starts[:-1, None] + jnp.arange(pages_per_seq), mode="clip")
     # The kernel starts a copy for its first sequence whether or not there is one, so an idle shard gets a dummy.
     out = kernel(
@@ -108,9 +109,7 @@ def paged_attention(
         jnp.maximum(jnp.count_nonzero(batch.lengths), 1).reshape(1),
         sm_scale=head_dim**-0.5,
         # Its own table of block sizes asks the attached device. These fit the 16 MiB of vector memory of a v4.
-        num_kv_pages_per_block=max(
-            1, min(pages_per_seq, 4096 // max(two_kv_heads, 4) * 2 // q.itemsize // page_size * 2)
-        ),
+        num_kv_pages_per_block=max(1, min(pages_per_seq, keys_per_block // page_size)),
         num_queries_per_block=min(tokens, 8 if batch.chunks is None else 32),
     )
     return jnp.where((batch.slots >= 0)[:, None, None], out, 0)

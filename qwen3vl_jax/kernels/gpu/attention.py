@@ -19,24 +19,25 @@ from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch
 
 KEY_BLOCK = 128
 """A page is a whole number of these."""
+WORKERS = 2
+"""Warpgroups that attend. They share each key block, and one's softmax runs beside the other's products."""
+STAGES = 2
+"""Key blocks in flight."""
 
 
-def range_attention(
-    q: Array, k: Array, v: Array, ranges: KeyRanges, interpret: Any = None, align=16, **tuning
-) -> Array:
+def range_attention(q: Array, k: Array, v: Array, ranges: KeyRanges, interpret: Any = None) -> Array:
     head_dim, group = q.shape[-1], q.shape[1] // k.shape[1]
-    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, -head_dim % align))) for x in (q, k, v))
+    # The tensor cores take 16 channels at a time, so heads of 72 become 80.
+    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, -head_dim % 16))) for x in (q, k, v))
 
     def locate(index: Array, head: Array, k: Ref, v: Ref) -> tuple[Ref, Ref]:
         where = (pl.ds(index * KEY_BLOCK, KEY_BLOCK), lax.div(head, group))
         return k.at[where], v.at[where]
 
-    return _attend(q, ranges, (k, v), locate, head_dim, "range_attention", interpret, **tuning)[..., :head_dim]
+    return _attend(q, ranges, (k, v), locate, head_dim, "range_attention", interpret)[..., :head_dim]
 
 
-def paged_attention(
-    q: Array, cache: Array, batch: PagedBatch, first_page: Array, interpret: Any = None, **tuning
-) -> Array:
+def paged_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Array, interpret: Any = None) -> Array:
     seqs = len(batch.lengths)
     decodes = decode_attention(q[:seqs], cache, batch, first_page, interpret)
     if batch.chunks is None:
@@ -49,7 +50,7 @@ def paged_attention(
         return cache.at[page, rows, key_head], cache.at[page, rows, key_head + 1]
 
     sources = (cache, batch.pages, first_page.reshape(1))
-    chunks = _attend(q, batch.chunks, sources, locate, q.shape[-1], "prefill_attention", interpret, **tuning)
+    chunks = _attend(q, batch.chunks, sources, locate, q.shape[-1], "prefill_attention", interpret)
     # Not an update in place: jax 0.11.2 fails to compile one on a kernel's result.
     return chunks + jnp.pad(decodes, ((0, len(q) - seqs), (0, 0), (0, 0)))
 
@@ -62,17 +63,14 @@ def _attend(
     head_dim: int,
     name: str,
     interpret: Any,
-    workers: int = 2,
-    stages: int = 2,
-    pingpong: bool = False,
 ) -> Array:
     """`locate(index, head, *sources)` gives the keys and values of one block in global memory."""
     tokens, heads, width = q.shape
-    tile = workers * ROWS
+    tile = WORKERS * ROWS
     tiles = pl.cdiv(tokens, tile)
 
     def kernel(q_ref: Ref, start_ref: Ref, end_ref: Ref, *refs: Ref) -> None:
-        *source_refs, out_ref, q_smem, k_smem, v_smem, q_ready, k_ready, v_ready, k_free, v_free, turn = refs
+        *source_refs, out_ref, q_smem, k_smem, v_smem, q_ready, k_ready, v_ready, k_free, v_free = refs
         head, worker = lax.axis_index("head"), lax.axis_index("worker")
         # A causal sequence's last tiles are its longest, so they go first.
         first_query = (tiles - 1 - lax.axis_index("tile")) * tile
@@ -80,22 +78,22 @@ def _attend(
         first_block = lax.div(start, KEY_BLOCK)
         steps = jnp.where(start < end, lax.div(end + KEY_BLOCK - 1, KEY_BLOCK) - first_block, 0)
 
-        @pl.when(worker == workers)
+        @pl.when(worker == WORKERS)
         def fetch() -> None:
-            plgpu.set_max_registers(40 if workers == 2 else 32, action="decrease")
+            plgpu.set_max_registers(40, action="decrease")
 
             @pl.loop(0, steps)
             def _(step: Array) -> None:
-                slot = lax.rem(step, stages)
+                slot = lax.rem(step, STAGES)
                 k, v = locate(first_block + step, head, *source_refs)
-                pl.when(step >= stages)(lambda: plgpu.barrier_wait(k_free.at[slot]))
+                pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(k_free.at[slot]))
                 plgpu.copy_gmem_to_smem(k, k_smem.at[slot], k_ready.at[slot])
-                pl.when(step >= stages)(lambda: plgpu.barrier_wait(v_free.at[slot]))
+                pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(v_free.at[slot]))
                 plgpu.copy_gmem_to_smem(v, v_smem.at[slot], v_ready.at[slot])
 
-        @pl.when(worker < workers)
+        @pl.when(worker < WORKERS)
         def compute() -> None:
-            plgpu.set_max_registers(232 if workers == 2 else 160, action="increase")
+            plgpu.set_max_registers(232, action="increase")
             first_row = first_query + worker * ROWS
             rows, queries = pl.ds(first_row, ROWS), q_smem.at[worker]
             plgpu.copy_gmem_to_smem(q_ref.at[rows, head], queries, q_ready.at[worker])
@@ -106,17 +104,9 @@ def _attend(
             common_start, common_end = start_ref[first_row + ROWS - 1], end_ref[first_row]
             plgpu.barrier_wait(q_ready.at[worker])
 
-            def swap():
-                if pingpong:
-                    plgpu.barrier_arrive(turn)
-                    plgpu.barrier_wait(turn)
-
-            if pingpong:
-                pl.when(worker == 1)(swap)
-
             def visit(step: Array, softmax: Softmax) -> Softmax:
-                slot, first_key = lax.rem(step, stages), (first_block + step) * KEY_BLOCK
-                refilled = step + stages < steps
+                slot, first_key = lax.rem(step, STAGES), (first_block + step) * KEY_BLOCK
+                refilled = step + STAGES < steps
 
                 def mask(scores: Array) -> Array:
                     key = key_numbers(scores)
@@ -124,38 +114,33 @@ def _attend(
                     return jnp.where(visible, scores, -jnp.inf)
 
                 plgpu.barrier_wait(k_ready.at[slot])
-                scores = scores_of(queries, k_smem.at[slot], swap)
+                scores = scores_of(queries, k_smem.at[slot])
                 pl.when(refilled)(lambda: plgpu.barrier_arrive(k_free.at[slot]))
                 all_visible = (common_start <= first_key) & (first_key + KEY_BLOCK <= common_end)
                 scores = lax.cond(all_visible, lambda scores: scores, mask, scores)
-                softmax = softmax.add(
-                    scores, head_dim, v_smem.at[slot], lambda: (plgpu.barrier_wait(v_ready.at[slot]), swap())
-                )
+                softmax = softmax.add(scores, head_dim, v_smem.at[slot], lambda: plgpu.barrier_wait(v_ready.at[slot]))
                 pl.when(refilled)(lambda: plgpu.barrier_arrive(v_free.at[slot]))
                 return softmax
 
             queries[...] = lax.fori_loop(0, steps, visit, Softmax.empty(width)).result()
-            if pingpong:
-                pl.when(worker == 0)(swap)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(queries, out_ref.at[rows, head])
             plgpu.wait_smem_to_gmem(0)
 
-    ready, free = plgpu.Barrier(num_barriers=stages), plgpu.Barrier(num_arrivals=workers, num_barriers=stages)
-    blocks = operand_smem(stages, KEY_BLOCK, width)
+    ready, free = plgpu.Barrier(num_barriers=STAGES), plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES)
+    blocks = operand_smem(STAGES, KEY_BLOCK, width)
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch_types=[
-            operand_smem(workers, ROWS, width),
+            operand_smem(WORKERS, ROWS, width),
             *(blocks, blocks),
-            plgpu.Barrier(num_barriers=workers),
+            plgpu.Barrier(num_barriers=WORKERS),
             *(ready, ready, free, free),
-            plgpu.Barrier(num_arrivals=workers),
         ],
         grid=(tiles, heads),
         grid_names=("tile", "head"),
-        num_threads=workers + 1,
+        num_threads=WORKERS + 1,
         thread_name="worker",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),

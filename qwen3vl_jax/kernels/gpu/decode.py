@@ -15,17 +15,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from qwen3vl_jax.kernels.gpu.softmax import ROWS, Ref, Softmax, key_numbers, operand_smem, scores_of
 from qwen3vl_jax.kernels.ragged import PagedBatch
 
+KEY_BLOCK, STAGES = 64, 3
+"""With the queries these take 112 KiB of shared memory, so that two blocks of threads fit on a multiprocessor."""
+RESIDENT = 2 * 132
+"""How many blocks of threads an H100 runs at once."""
 
-def decode_attention(
-    q: Array,
-    cache: Array,
-    batch: PagedBatch,
-    first_page: Array,
-    interpret: Any = None,
-    KEY_BLOCK=64,
-    STAGES=3,
-    RESIDENT=264,
-) -> Array:
+
+def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Array, interpret: Any = None) -> Array:
     seqs, heads, head_dim = q.shape
     page_size, kv_heads = cache.shape[1], cache.shape[2] // 2
     group, per_page = heads // kv_heads, page_size // KEY_BLOCK

@@ -13,11 +13,9 @@ from qwen3vl_jax.kernels.gpu.softmax import Ref, operand_smem
 from qwen3vl_jax.kernels.ragged import Tiles
 
 
-def grouped_matmul(
-    x: Array, weights: Array, tiles: Tiles, interpret: Any = None, width=128, depth=64, stages=4
-) -> Array:
+def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = None) -> Array:
     (rows, inputs), outputs = x.shape, weights.shape[-1]
-    height, width, depth = rows // len(tiles.groups), math.gcd(outputs, width), math.gcd(inputs, depth)
+    height, width, depth = rows // len(tiles.groups), math.gcd(outputs, 128), 64
 
     def kernel(x_ref: Ref, weights_ref: Ref, groups_ref: Ref, live_ref: Ref, out_ref: Ref, out_smem: Ref) -> None:
         tile, column = lax.axis_index("tile"), lax.axis_index("column")
@@ -35,7 +33,7 @@ def grouped_matmul(
                     plgpu.BlockSpec((height, depth), lambda step: (tile, step), delay_release=1),
                     plgpu.BlockSpec((depth, width), lambda step: (step, column), delay_release=1),
                 ],
-                max_concurrent_steps=stages,
+                max_concurrent_steps=4,
             )(x_ref, weights_ref.at[group])
             return acc[...]
 

@@ -32,10 +32,9 @@ def key_numbers(scores: Array) -> Array:
     return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, scores.shape, 1), plgpu.Layout.WGMMA)
 
 
-def scores_of(q: Ref, k: Ref, while_running: Callable[[], None] = lambda: None) -> Array:
+def scores_of(q: Ref, k: Ref) -> Array:
     def multiply(acc: Ref) -> Array:
         plgpu.wgmma(acc, q, k.transpose((1, 0)))
-        while_running()
         return acc[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
