@@ -36,6 +36,7 @@ def generate(
     from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, locate
     from qwen3vl_jax.engine.request import Sampling
     from qwen3vl_jax.processing import MediaOptions, Processor, read_messages
+    from qwen3vl_jax.sharding import parse_mesh
 
     # Whatever the user may have got wrong is read before the weights are.
     Sampling(**sampling.given)
@@ -48,7 +49,8 @@ def generate(
     question = processor(chat, options=options, max_tokens=flags.max_model_len and flags.max_model_len - 1)
     media_s = time.perf_counter() - before_media
     flags.start_jax()
-    model = flags.load(processor=processor)
+    # One question needs one replica.
+    model = flags.load(processor=processor, mesh=parse_mesh(flags.mesh) | {"data": 1} if flags.mesh else None)
     steps, loaded = model.engine.steps, time.perf_counter()
 
     times, thinking = [], False
