@@ -14,7 +14,7 @@ class Workloads:
 
     new_tokens: int = 128
     photo: tuple[int, int] = (427, 640)
-    document: tuple[int, int] = (1080, 1920)
+    document: tuple[int, int] | None = (1080, 1920)
     video: tuple[int, int, int] | None = (64, 360, 640)
     mixed_requests: int = 256
     mixed_sides: tuple[int, int] = (224, 1024)
@@ -27,20 +27,21 @@ class Workloads:
     def single(self, processor: Processor, seed: int) -> dict[str, Prompt]:
         """Each seed gives other pixels and words, so that no cache is hit."""
         rng = np.random.default_rng(seed)
-        prompts = {name: _prompt(processor, rng, "image", getattr(self, name)) for name in ("photo", "document")}
-        return prompts | ({"video": _prompt(processor, rng, "video", self.video)} if self.video else {})
+        shapes = {"photo": self.photo, "document": self.document, "video": self.video}
+        return {name: _prompt(processor, rng, shape) for name, shape in shapes.items() if shape}
 
     def mixed(self, processor: Processor, seed: int) -> list[Prompt]:
         sizes = np.random.default_rng(0).integers(*self.mixed_sides, (self.mixed_requests, 2))
         rng = np.random.default_rng(seed)
-        return [_prompt(processor, rng, "image", tuple(size)) for size in sizes]
+        return [_prompt(processor, rng, tuple(size)) for size in sizes]
 
 
 def words(processor: Processor, rng: np.random.Generator, count: int) -> list[int]:
     return rng.integers(0, processor.tokenizer.end_of_turn_id, count).tolist()
 
 
-def _prompt(processor: Processor, rng: np.random.Generator, kind: str, shape: tuple[int, ...]) -> Prompt:
+def _prompt(processor: Processor, rng: np.random.Generator, shape: tuple[int, ...]) -> Prompt:
+    kind = "image" if len(shape) == 2 else "video"
     config, pixels = processor.config, rng.integers(0, 256, (*shape, 3), np.uint8)
     media: Any = {"images": [pixels]} if kind == "image" else {"videos": [{"video": list(pixels), "fps": 2}]}
     marked = [config.vision_start_token_id, getattr(config, f"{kind}_token_id"), config.vision_end_token_id]

@@ -38,11 +38,12 @@ def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Ite
                 "photo, each further token", per_token, _decode_floor(model, machine, 1, len(prompt.token_ids))
             )
 
-    document, rng = rounds[0]["document"], np.random.default_rng(0)
+    name = "document" if workloads.document else "photo"
+    picture, rng = rounds[0][name], np.random.default_rng(0)
     yield Figure(
-        "vision tower on the document",
-        _encode_ms(model, document),
-        _vision_flops(config, document) / machine.flops_per_ms / devices,
+        f"vision tower on the {name}",
+        _encode_ms(model, picture, workloads.repeats),
+        _vision_flops(config, picture) / machine.flops_per_ms / devices,
     )
     tokens = min(model.engine.sizes.chunk, model.engine.sizes.max_model_len - 1)
     texts = [model.processor.from_token_ids(words(model.processor, rng, tokens)) for _ in range(workloads.repeats + 1)]
@@ -89,14 +90,14 @@ def _token_times(model: Model, prompt: Prompt, tokens: int) -> list[float]:
     return [1e3 * (time.perf_counter() - start) for _ in model.stream(prompt, max_new_tokens=tokens, ignore_eos=True)]
 
 
-def _encode_ms(model: Model, prompt: Prompt) -> float:
+def _encode_ms(model: Model, prompt: Prompt, repeats: int) -> float:
     runner, (item,) = model.engine.runner, prompt.media
     (start, end), patches = item.spans[0], math.prod(item.grid_thw)
     size = next(size for size in runner.steps.sizes.buckets["encode"] if size >= patches)
     # Row -1 keeps the results out of the feature store.
     batch = EncodeBatch.build(runner.steps.config, [(Block(item, 0, start, end), np.full(end - start, -1))], size, 2)
     on_device = jax.device_put(runner.join([batch] * runner.steps.sizes.shards), runner.steps.by_shard)
-    return median_ms(lambda: (runner.call("encode", size, on_device), jax.block_until_ready(runner.state)))
+    return median_ms(lambda: (runner.call("encode", size, on_device), jax.block_until_ready(runner.state)), repeats)
 
 
 def _weights(config: Config, key: str) -> float:

@@ -17,16 +17,17 @@ from qwen3vl_jax.processing import Processor, Prompt
 BATCH = 128
 
 
-def measure_peer(config: Config, workloads: Workloads, compiled: bool) -> dict[str, dict[str, float]]:
+def measure_peer(config: Config, workloads: Workloads, dtype: str, compiled: bool) -> dict[str, dict[str, float]]:
     """Milliseconds by figure and setting. With `compiled`, also with a static cache, for which `generate` compiles."""
     transformers.logging.set_verbosity_error()
     device, processor = "cuda" if torch.cuda.is_available() else "cpu", byte_processor(config)
     results: dict[str, dict[str, float]] = {}
-    for dtype in ["bfloat16"] if device == "cuda" else ["bfloat16", "float32"]:
+    automatic = ["bfloat16"] if device == "cuda" else ["bfloat16", "float32"]
+    for each in [dtype] if dtype in ("bfloat16", "float32") else automatic:
         with torch.device(device):
-            model = transformers.AutoModelForImageTextToText.from_config(_config(config), dtype=getattr(torch, dtype))
+            model = transformers.AutoModelForImageTextToText.from_config(_config(config), dtype=getattr(torch, each))
         for name, ms in _figures(model.eval(), processor, workloads).items():
-            results.setdefault(name, {})[f"transformers {dtype}"] = ms
+            results.setdefault(name, {})[f"transformers {each}"] = ms
         if compiled and device == "cuda":
             only_photo = replace(workloads, mixed_requests=0)
             for name, ms in _figures(model, processor, only_photo, cache_implementation="static").items():

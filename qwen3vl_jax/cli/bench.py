@@ -41,11 +41,11 @@ def bench(
     # Other processes are asked, and transformers goes first, because jax keeps a device's memory once it has it.
     workloads = Workloads(decode=((1, 1024), (128, 1024), (1, 32_768)), video=None, repeats=3) if short else Workloads()
     if _in_own_process(_platform) == "cpu":
-        workloads = Workloads(16, document=(720, 1280), video=None, mixed_requests=0, decode=((8, 128),), repeats=1)
+        workloads = Workloads(16, document=None, video=None, mixed_requests=0, decode=((8, 32),), repeats=1)
     with_peer = peer and all(map(find_spec, ("torch", "transformers")))
     if peer and not with_peer:
         stderr.print('Leaving transformers out. To measure it too, run: pip install ".[verify]"')
-    theirs = _in_own_process(_peer, config, workloads, not short) if with_peer else {}
+    theirs = _in_own_process(_peer, config, workloads, flags.dtype, not short) if with_peer else {}
 
     flags.start_jax()
     use_compilation_cache()

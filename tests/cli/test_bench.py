@@ -1,0 +1,22 @@
+import json
+
+import pytest
+
+from qwen3vl_jax.cli.main import main
+
+
+@pytest.mark.live
+def test_the_benchmark_reports_each_figure_beside_its_floor_and_transformers(checkpoint, tmp_path):
+    limits = ["--mesh", "tensor=1", "--dtype", "float32", "--prefill-chunk", "64", "--max-model-len", "512"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", "--model", str(checkpoint()), *limits, "--output", str(tmp_path / "figures.json")])
+    figures = {figure["name"]: figure for figure in json.loads((tmp_path / "figures.json").read_text())["figures"]}
+    assert list(figures) == [
+        "photo, first token",
+        "photo, each further token",
+        "vision tower on the photo",
+        "prefill of 64 tokens",
+        "decode step, 8 x 32 tokens",
+    ]
+    assert all(figure["ms"] and figure["floor_ms"] for figure in figures.values())
+    assert list(figures["photo, first token"]["others"]) == ["transformers float32"]
