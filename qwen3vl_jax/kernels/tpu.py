@@ -129,7 +129,7 @@ def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = Fals
         out_shape=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(outputs // width, tiles.live),
+            grid=(outputs // width, jnp.maximum(tiles.live, 1)),
             in_specs=[
                 pl.BlockSpec((height, inputs), lambda column, tile, groups: (tile, 0)),
                 pl.BlockSpec((None, inputs, width), lambda column, tile, groups: (groups[tile], 0, column)),

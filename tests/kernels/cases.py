@@ -7,7 +7,7 @@ from qwen3vl_jax.kernels.examples import grouped_example, paged_example, range_e
 CASES = {
     "frames_that_share_tiles_head_72": ("range_attention", partial(range_example, [4, 300, 132, 60], 640, 2, 72)),
     "one_frame_over_many_blocks_head_64": ("range_attention", partial(range_example, [1028], 1152, 1, 64)),
-    "size_that_is_no_whole_tile": ("range_attention", partial(range_example, [36, 4, 160], 200, 1, 64)),
+    "size_that_is_no_whole_tile": ("range_attention", partial(range_example, [36, 4, 160], 204, 1, 64)),
     "no_frames": ("range_attention", partial(range_example, [], 256, 1, 64)),
     "decode_around_page_ends_group_4": (
         "paged_attention",
@@ -16,7 +16,7 @@ CASES = {
     "decode_one_long_context_group_16": ("paged_attention", partial(paged_example, [1500], [1], 16, 1, seqs=1)),
     "decode_many_blocks_a_split_group_8": (
         "paged_attention",
-        partial(paged_example, [600, 3], [1, 1], 8, 1, seqs=2, page_size=640),
+        partial(paged_example, [600, 3, 500, 640, 570], [1] * 5, 8, 1, seqs=6),
     ),
     "decodes_beside_chunks_group_2": (
         "paged_attention",
@@ -24,7 +24,7 @@ CASES = {
     ),
     "short_chunk_on_large_pages": (
         "paged_attention",
-        partial(paged_example, [300], [15], 4, 2, seqs=1, tokens=16, page_size=256),
+        partial(paged_example, [300], [15], 4, 2, seqs=1, tokens=19, page_size=256),
     ),
     "idle_shard": ("paged_attention", partial(paged_example, [], [], 2, 1, seqs=2, tokens=16)),
     "experts_out_of_order": ("grouped_matmul", partial(grouped_example, [2, 0, 0, 1], 3, 64, 768, 256)),

@@ -26,15 +26,14 @@ STAGES = 2
 
 
 def range_attention(q: Array, k: Array, v: Array, ranges: KeyRanges, interpret: Any = None) -> Array:
-    head_dim, group = q.shape[-1], q.shape[1] // k.shape[1]
-    # The tensor cores take 16 channels at a time, so heads of 72 become 80.
-    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, -head_dim % 16))) for x in (q, k, v))
+    (tokens, _, head_dim), group = q.shape, q.shape[1] // k.shape[1]
+    q, k, v = map(_whole_tiles, (q, k, v))
 
     def locate(index: Array, head: Array, k: Ref, v: Ref) -> tuple[Ref, Ref]:
         where = (pl.ds(index * KEY_BLOCK, KEY_BLOCK), lax.div(head, group))
         return k.at[where], v.at[where]
 
-    return _attend(q, ranges, (k, v), locate, head_dim, "range_attention", interpret)[..., :head_dim]
+    return _attend(q, ranges, (k, v), locate, head_dim, "range_attention", interpret)[:tokens, :, :head_dim]
 
 
 def paged_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Array, interpret: Any = None) -> Array:
@@ -50,9 +49,16 @@ def paged_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Array
         return cache.at[page, rows, key_head], cache.at[page, rows, key_head + 1]
 
     sources = (cache, batch.pages, first_page.reshape(1))
-    chunks = _attend(q, batch.chunks, sources, locate, q.shape[-1], "prefill_attention", interpret)
+    chunks = _attend(_whole_tiles(q), batch.chunks, sources, locate, q.shape[-1], "prefill_attention", interpret)[
+        : len(q)
+    ]
     # Not an update in place: jax 0.11.2 fails to compile one on a kernel's result.
     return chunks + jnp.pad(decodes, ((0, len(q) - seqs), (0, 0), (0, 0)))
+
+
+def _whole_tiles(x: Array) -> Array:
+    """Copies move 8 rows at a time, and the tensor cores take 16 channels, so heads of 72 become 80."""
+    return jnp.pad(x, ((0, -len(x) % 8), (0, 0), (0, -x.shape[-1] % 16)))
 
 
 def _attend(
@@ -145,4 +151,4 @@ def _attend(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=interpret,
-    )(q, *(jnp.pad(x, (0, -tokens % tile), "edge") for x in (ranges.start, ranges.end)), *sources)
+    )(q, *(jnp.pad(x, (0, tiles * tile - len(x)), "edge") for x in (ranges.start, ranges.end)), *sources)

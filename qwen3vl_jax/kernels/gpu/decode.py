@@ -1,7 +1,8 @@
 """Attention for one new token of each sequence. It is bound by reading the cache.
 
-A block of threads takes one KV head of one *split* of a sequence's context, so a single long sequence still fills the
-card. The splits' results are then weighted by their log-sum-exps.
+The live keys of all sequences are cut into *splits* of about equal length, enough of them to fill the card, so one long
+context is shared out whoever its neighbours are. A block of threads takes one KV head of one split. A sequence's splits
+are then weighted by their log-sum-exps.
 """
 
 from typing import Any
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Int32
 
 from qwen3vl_jax.kernels.gpu.softmax import ROWS, Ref, Softmax, key_numbers, operand_smem, scores_of
 from qwen3vl_jax.kernels.ragged import PagedBatch
+from qwen3vl_jax.kernels.xla import LOWEST
 
 KEY_BLOCK, STAGES = 64, 3
 """With the queries these take 112 KiB of shared memory, so that two blocks of threads fit on a multiprocessor."""
@@ -27,20 +30,27 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
     group, per_page = heads // kv_heads, page_size // KEY_BLOCK
     # Copies move whole tiles of eight rows. The other rows of the product hold garbage, which no row of ours sees.
     rows = pl.cdiv(group, 8) * 8
-    splits = max(1, min(RESIDENT // (seqs * kv_heads), len(batch.pages) // seqs))
+    most = max(1, min(RESIDENT // kv_heads, len(batch.pages) * per_page // seqs))
+    splits, first_splits, split_counts = _split(batch, per_page, most)
 
-    def kernel(q_ref: Ref, cache_ref: Ref, pages_ref: Ref, starts_ref: Ref, lengths_ref: Ref, *refs: Ref) -> None:
-        first_page_ref, out_ref, lse_ref, q_smem, k_smem, v_smem, lse_smem, q_ready, k_ready, v_ready = refs
-        seq, head, split = lax.axis_index("seq"), lax.axis_index("head"), lax.axis_index("split")
-        plgpu.copy_gmem_to_smem(q_ref.at[seq, head], q_smem.at[pl.ds(0, rows)], q_ready)
-        length, table_start, first_page = lengths_ref[seq], starts_ref[seq], first_page_ref[0]
-        blocks = lax.div(length + KEY_BLOCK - 1, KEY_BLOCK)
-        first_block = lax.div(blocks * split, splits)
-        steps = lax.div(blocks * (split + 1), splits) - first_block
+    def kernel(q_ref: Ref, cache_ref: Ref, pages_ref: Ref, splits_ref: Ref, first_page_ref: Ref, *refs: Ref) -> None:
+        split, head = lax.axis_index("split"), lax.axis_index("head")
+        seq, first_block, length = (splits_ref[field, split] for field in range(3))
+        first_page = first_page_ref[0]
+        pl.when(length > 0)(
+            lambda: attend(q_ref.at[seq, head], cache_ref, pages_ref, first_page, first_block, length, *refs)
+        )
+
+    def attend(
+        q_ref: Ref, cache_ref: Ref, pages_ref: Ref, first_page: Array, first_block: Array, length: Array, *refs: Ref
+    ) -> None:
+        out_ref, lse_ref, q_smem, k_smem, v_smem, lse_smem, q_ready, k_ready, v_ready = refs
+        split, head = lax.axis_index("split"), lax.axis_index("head")
+        plgpu.copy_gmem_to_smem(q_ref, q_smem.at[pl.ds(0, rows)], q_ready)
+        steps = lax.div(length + KEY_BLOCK - 1, KEY_BLOCK)
 
         def page_of(step: Array | int) -> Array:
-            block = jnp.maximum(jnp.minimum(first_block + step, blocks - 1), 0)
-            return first_page + pages_ref[jnp.minimum(table_start + lax.div(block, per_page), len(batch.pages) - 1)]
+            return first_page + pages_ref[lax.div(first_block + jnp.minimum(step, steps - 1), per_page)]
 
         def fetch(step: Array | int, page: Array) -> None:
             @pl.when(step < steps)
@@ -54,7 +64,7 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
             slot, next_page = lax.rem(step, STAGES), page_of(step + STAGES)
             plgpu.barrier_wait(k_ready.at[slot])
             scores = scores_of(q_smem, k_smem.at[slot])
-            scores = jnp.where(key_numbers(scores) < length - (first_block + step) * KEY_BLOCK, scores, -jnp.inf)
+            scores = jnp.where(key_numbers(scores) < length - step * KEY_BLOCK, scores, -jnp.inf)
             softmax = softmax.add(scores, head_dim, v_smem.at[slot], lambda: plgpu.barrier_wait(v_ready.at[slot]))
             fetch(step + STAGES, next_page)
             return softmax
@@ -64,25 +74,25 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
         plgpu.barrier_wait(q_ready)
         softmax = lax.fori_loop(0, steps, visit, Softmax.empty(head_dim))
         q_smem[...] = softmax.result()
-        lse_smem[...] = softmax.peak + jnp.log2(jnp.maximum(softmax.total, 0.5))
+        lse_smem[...] = softmax.peak + jnp.log2(softmax.total)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(q_smem.at[pl.ds(0, rows)], out_ref.at[seq, head, split])
-        plgpu.copy_smem_to_gmem(lse_smem.at[pl.ds(0, rows)], lse_ref.at[seq, head, split])
+        plgpu.copy_smem_to_gmem(q_smem.at[pl.ds(0, rows)], out_ref.at[split, head])
+        plgpu.copy_smem_to_gmem(lse_smem.at[pl.ds(0, rows)], lse_ref.at[split, head])
         plgpu.wait_smem_to_gmem(0)
 
     blocks, ready = operand_smem(STAGES, KEY_BLOCK, head_dim), plgpu.Barrier(num_barriers=STAGES)
     out, lse = plgpu.kernel(
         kernel,
         out_type=(
-            jax.ShapeDtypeStruct((seqs, kv_heads, splits, rows, head_dim), q.dtype),
-            jax.ShapeDtypeStruct((seqs, kv_heads, splits, rows), jnp.float32),
+            jax.ShapeDtypeStruct((splits.shape[1], kv_heads, rows, head_dim), q.dtype),
+            jax.ShapeDtypeStruct((splits.shape[1], kv_heads, rows), jnp.float32),
         ),
         scratch_types=[
             *(operand_smem(ROWS, head_dim), blocks, blocks, plgpu.SMEM((ROWS,), jnp.float32)),
             *(plgpu.Barrier(), ready, ready),
         ],
-        grid=(seqs, splits, kv_heads),
-        grid_names=("seq", "split", "head"),
+        grid=(splits.shape[1], kv_heads),
+        grid_names=("split", "head"),
         kernel_name="decode_attention",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=interpret,
@@ -90,9 +100,31 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
         jnp.pad(q.reshape(seqs, kv_heads, group, head_dim), ((0, 0), (0, 0), (0, rows - group), (0, 0))),
         cache,
         batch.pages,
-        batch.page_starts,
-        batch.lengths if batch.chunks is None else jnp.where(jnp.arange(seqs) < batch.num_decodes, batch.lengths, 0),
+        splits,
         first_page.reshape(1),
     )
-    weights = jnp.exp2(lse - lse.max(2, keepdims=True))[..., :group, None]
-    return ((out[..., :group, :] * weights).sum(2) / weights.sum(2)).astype(q.dtype).reshape(q.shape)
+    own, is_own = (
+        first_splits[:, None] + jnp.arange(most),
+        (jnp.arange(most) < split_counts[:, None])[..., None, None, None],
+    )
+    # An unused split writes nothing, so what it holds may be NaN.
+    out = jnp.where(is_own, jnp.take(out[:, :, :group], own, 0, mode="clip"), 0)
+    lse = jnp.where(is_own, jnp.take(lse[:, :, :group, None], own, 0, mode="clip"), LOWEST)
+    weights = jnp.exp2(lse - lse.max(1, keepdims=True))
+    return ((out * weights).sum(1) / weights.sum(1)).astype(q.dtype).reshape(q.shape)
+
+
+def _split(batch: PagedBatch, per_page: int, most: int) -> tuple[Int32[Array, "3 splits"], Array, Array]:
+    """Each split's sequence, first key block along the page table and count of keys; and each sequence's splits.
+
+    No sequence gets more than `most`. This is the same in every layer, so the compiler works it out once a step.
+    """
+    seqs = len(batch.lengths)
+    lengths = jnp.where(jnp.arange(seqs) < batch.num_decodes, batch.lengths, 0)
+    size = jnp.maximum(pl.cdiv(pl.cdiv(lengths, KEY_BLOCK).sum(), most), 1)
+    counts = pl.cdiv(lengths, size * KEY_BLOCK)
+    firsts, split = jnp.cumsum(counts) - counts, jnp.arange(most + seqs - 1)
+    seq = (firsts <= split[:, None]).sum(1) - 1
+    skipped = (split - firsts[seq]) * size
+    keys = jnp.clip(lengths[seq] - skipped * KEY_BLOCK, 0, size * KEY_BLOCK)
+    return jnp.stack([seq, jnp.asarray(batch.page_starts)[seq] * per_page + skipped, keys]), firsts, counts
