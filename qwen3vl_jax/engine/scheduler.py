@@ -117,14 +117,19 @@ class Scheduler:
         reusable = sequence.scored if sequence.scored < sequence.prompt_length - 1 else sequence.length - 1
         needed, offers = -(-sequence.length // page_size), []
         for index, (shard, plan) in enumerate(zip(self.shards, plans, strict=True)):
-            if shard.slots and plan.tokens < self.sizes.chunk and not plan.closed:
+            if shard.slots and not plan.closed:
                 found = shard.pool.find(sequence.digest(page, page_size) for page in range(reusable // page_size))
                 # A spare page for each running sequence, or the newcomer would be preempted at once.
                 if shard.pool.free_after_sharing(found) >= needed - len(found) + len(shard.running):
-                    offers.append((-len(found), len(shard.running), index, found))
+                    # A shard whose budget is spent is worth waiting for if it saves half a step's tokens.
+                    is_full = plan.tokens == self.sizes.chunk
+                    cost = is_full * self.sizes.chunk / 2 - len(found) * page_size
+                    offers.append((cost, is_full, len(shard.running), index, found))
         if not offers:
             return False
-        _, _, index, found = min(offers)
+        _, is_full, _, index, found = min(offers)
+        if is_full:
+            return False
         shard = self.shards[index]
         sequence.shard, sequence.slot = index, shard.slots.pop()
         sequence.published, sequence.computed = len(found), len(found) * page_size

@@ -152,3 +152,10 @@ def test_a_reply_keeps_decoding_while_a_long_prompt_is_read():
     reader = simulation.add(make_sequence([(name, 6) for name in "abcde"], 1))
     while reader.computed < reader.prompt_length:
         assert [chunk.sequence for chunk in simulation.step()[0].chunks] == [talker, reader]
+
+
+def test_samples_of_one_long_prompt_wait_for_the_shard_that_is_reading_it():
+    simulation = Simulation(Sizes(LONGEST, 4, 3, 30, 3, 8, LARGEST_BLOCK))
+    samples = [simulation.add(make_sequence([0] * 30, 5)) for _ in range(3)]
+    simulation.drain()
+    assert [sample.generation.cached_tokens for sample in samples] == [0, 28, 28]
