@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax.sharding import Mesh
 
 from qwen3vl_jax import DEFAULT_MODEL
 from qwen3vl_jax.checkpoint.folder import open_weights
-from qwen3vl_jax.checkpoint.hub import locate
+from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, is_hub_id, locate
 from qwen3vl_jax.checkpoint.load import load_parameter
 from qwen3vl_jax.checkpoint.load import load_params as load_tree
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
@@ -24,6 +25,7 @@ from qwen3vl_jax.engine.request import Delta, Generation, Sampling
 from qwen3vl_jax.engine.runner import Runner
 from qwen3vl_jax.engine.setup import choose_mesh, make_steps, use_compilation_cache
 from qwen3vl_jax.engine.sizes import Limits
+from qwen3vl_jax.engine.steps import Steps
 from qwen3vl_jax.errors import CheckpointError, InputError
 from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.processing import Processor, Prompt
@@ -64,6 +66,7 @@ class Model:
     def generate_batch(self, questions: Iterable[Question], **sampling: Any) -> list[Generation]:
         """Answers all at once, and returns the replies in order: `n` for the first question, `n` for the second..."""
         self._require_idle()
+        questions = [questions] if isinstance(questions, str) else questions
         settings, replies = Sampling(**sampling), {}
         for (index, _), result in feed(
             self.engine, enumerate(questions), lambda item: (self._prompt(item[1]), settings)
@@ -113,12 +116,19 @@ def load(
     """
     checked_limits = Limits(**limits)
     use_compilation_cache()
-    folder = locate(os.fspath(model), revision)
-    weights = open_weights(folder)
-    processor = processor or Processor.from_folder(folder)
-    defaults, stop_token_ids = _generation_defaults(folder)
-    config = weights.config
-    steps = make_steps(config, processor, choose_mesh(config, mesh), dtype, kernels, checked_limits, scan_layers)
+    folder = locate(os.fspath(model), revision, SETTINGS_FILES)
+
+    @cache
+    def prepare(config: Config) -> tuple[Processor, Steps]:
+        own = processor or Processor.from_folder(folder)
+        return own, make_steps(config, own, choose_mesh(config, mesh), dtype, kernels, checked_limits, scan_layers)
+
+    if is_hub_id(os.fspath(model)):
+        # A mesh that cannot work is refused before the weights are downloaded.
+        prepare(Config.from_folder(folder))
+    weights = open_weights(locate(os.fspath(model), revision))
+    config, (defaults, stop_token_ids) = weights.config, _generation_defaults(folder)
+    processor, steps = prepare(config)
     done, total = 0, sum(math.prod(each.shape) for each in parameters(config))
 
     def load_one(parameter: Parameter) -> jax.Array:

@@ -12,6 +12,7 @@ import numpy as np
 from qwen3vl_jax.benchmark.subject import random_array
 from qwen3vl_jax.benchmark.timing import Figure, median_ms
 from qwen3vl_jax.config import Config
+from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.kernels.backend import Kernels
 from qwen3vl_jax.kernels.choose import TOLERANCE, xla_kernels
 from qwen3vl_jax.kernels.examples import relative_error
@@ -57,7 +58,7 @@ def kernel_figures(config: Config, kernels: Kernels, dtype: Any, machine: Machin
         ours, theirs = (jax.jit(getattr(source, operation)) for source in (kernels, reference))
         arguments = jax.device_put(arguments)
         if not (error := relative_error(ours(*arguments), theirs(*arguments))) <= TOLERANCE[jnp.dtype(dtype).name]:
-            raise RuntimeError(f"The {name} is {error:.2g} from the reference.")
+            raise SetupError(f"The {name} is {error:.2g} from the reference. Measure with --kernels xla.")
         others = {"XLA": median_ms(lambda: theirs(*arguments).block_until_ready())}
         if kernels.name == "gpu":
             cudnn = partial(jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn")

@@ -69,7 +69,8 @@ def decode_figures(
         # Each prefill step also advances the replies that began before it.
         new_tokens = 4 * steps + 2 * seqs * -(-context // engine.sizes.chunk)
         length = context + new_tokens + engine.sizes.page_size
-        if length > engine.sizes.max_model_len or seqs * length > engine.sizes.kv_cache_tokens:
+        sizes = engine.sizes
+        if length > sizes.max_model_len or seqs * length > sizes.kv_cache_tokens or seqs > sizes.seqs * sizes.shards:
             continue
         prompts = [model.processor.from_token_ids(words(model.processor, rng, context)) for _ in range(seqs)]
         replies = [engine.add(prompt, Sampling(max_new_tokens=new_tokens, ignore_eos=True))[0] for prompt in prompts]

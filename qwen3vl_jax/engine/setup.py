@@ -20,12 +20,15 @@ from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.kernels.choose import choose_kernels, tried
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.processing import Processor
-from qwen3vl_jax.sharding import check_mesh, format_mesh, make_mesh, mesh_shapes, parse_mesh
+from qwen3vl_jax.sharding import MESH_AXES, check_mesh, format_mesh, make_mesh, mesh_shapes, parse_mesh
 
 
 def use_compilation_cache() -> None:
-    """Turns JAX's persistent cache on, unless JAX_COMPILATION_CACHE_DIR already names a folder or a `gs://` path."""
-    if jax.config.jax_compilation_cache_dir is None:
+    """Turns JAX's persistent cache on, unless JAX_COMPILATION_CACHE_DIR already names a folder or a `gs://` path.
+
+    Only process 0 writes to that cache, so several hosts have no use for a folder on each one's own disk.
+    """
+    if jax.config.jax_compilation_cache_dir is None and jax.process_count() == 1:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "qwen3vl_jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -36,10 +39,11 @@ def choose_mesh(config: Config, mesh: Mesh | Mapping[str, int] | str | None) -> 
     count = jax.device_count()
     if mesh is None:
         shape = next(shapes[0] for size in range(count, 0, -1) if (shapes := mesh_shapes(config, size)))
-    elif isinstance(mesh, str):
-        shape = parse_mesh(mesh)
     else:
-        shape = {"data": 1, "expert": 1, "tensor": 1, **(mesh.shape if isinstance(mesh, Mesh) else mesh)}
+        sizes = mesh.shape if isinstance(mesh, Mesh) else mesh
+        shape = parse_mesh(sizes if isinstance(sizes, str) else ",".join(f"{axis}={n}" for axis, n in sizes.items()))
+    if isinstance(mesh, Mesh) and mesh.axis_names != MESH_AXES:
+        raise SetupError(f"A Mesh needs the axes {MESH_AXES}, in that order. Or pass its shape, such as 'tensor=4'.")
     check_mesh(config, shape, count)
     if shape["data"] > 1:
         raise SetupError(f"data={shape['data']} asks for several replicas, which only `qwen3vl evaluate` runs.")
@@ -88,6 +92,7 @@ def make_steps(
             f"On the mesh {format_mesh(mesh.shape)} the {dtype} weights take {held / 2**30:.1f} GiB of the "
             f"{room / 2**30:.1f} GiB that {'this host' if free is None else 'a device'} has. "
             "Run `qwen3vl plan` to see which slice would fit."
+            + (" It assumes XLA_PYTHON_CLIENT_MEM_FRACTION=0.92, which the commands set." if platform == "gpu" else "")
         )
     chosen = choose_kernels(kernels, config, mesh, dtype)
     if kernels == "auto":
@@ -103,6 +108,8 @@ def make_steps(
         spare,
         processor.max_image_tokens,
     )
+    if chosen.name == "gpu" and sizes.page_size % 128:
+        raise SetupError(f"The GPU kernels need a page size that is a multiple of 128, not {sizes.page_size}.")
     return Steps(Qwen3VL(config, dtype, chosen, processor.image_mean, processor.image_std), packing, sizes)
 
 

@@ -9,6 +9,8 @@ from qwen3vl_jax.errors import SetupError
 
 TPU_PAGE_TABLE_ENTRIES = 2**17
 """`ragged_paged_attention` keeps the page table in 1 MiB of scalar memory, at four bytes an entry. This is half."""
+TPU_PAGE_BYTES = 2**22
+"""It holds two pages at least in vector memory, of which a chip may have only 16 MiB."""
 
 
 @dataclass(frozen=True)
@@ -111,25 +113,30 @@ def fit_sizes(
     length = limits.max_model_len or longest
     seqs = min(-(-limits.max_num_seqs // shards), limits.prefill_chunk)
     page_size = limits.page_size or (64 if platform == "cpu" else 128)
-    while platform == "tpu" and seqs * -(-length // page_size) > TPU_PAGE_TABLE_ENTRIES and page_size < length:
-        page_size *= 2
 
     def sized(length: int, pages: int) -> Sizes:
         chunk, block = min(limits.prefill_chunk, seqs * length), min(block_tokens, length)
         return Sizes(length, page_size, shards, pages, seqs, chunk, block, config.vision.merge_size**2)
 
-    page_bytes = page_size * cache_bytes_per_token(config, mesh["tensor"], itemsize)
-    asked = -(-(limits.max_model_len or 1) // page_size)
+    token_bytes = cache_bytes_per_token(config, mesh["tensor"], itemsize)
     if free_bytes is None:
-        room = max(asked, min(2**32 // (page_bytes * math.prod(mesh.values())), 2**18 // (page_size * shards)))
+        room = min(2**32 // (token_bytes * math.prod(mesh.values())), 2**18 // shards)
     else:
-        room = max(0, free_bytes - working_bytes(config, sized(length, 0), itemsize)) // page_bytes
+        # A GPU's allocator does not close the gaps that loading leaves, and the cache is one block.
+        gaps = 2**30 if platform == "gpu" else 0
+        room = max(0, free_bytes - gaps - working_bytes(config, sized(length, 0), itemsize)) // token_bytes
         # Free memory varies a little between runs, and a cache of another size would miss the compilation cache.
         room -= room % (1 << max(0, room.bit_length() - 6))
-    pages = min(room, seqs * -(-length // page_size))
+    while platform == "tpu" and seqs * -(-min(length, room) // page_size) > TPU_PAGE_TABLE_ENTRIES:
+        page_size *= 2
+        if page_size * token_bytes // text.num_layers > TPU_PAGE_BYTES:
+            raise SetupError("The page table outgrows a TPU's scalar memory. Lower --max-num-seqs or --max-model-len.")
+
+    asked, fitting = -(-(limits.max_model_len or 1) // page_size), room // page_size
+    pages = min(max(fitting, asked), seqs * -(-length // page_size))
     if limits.kv_cache_tokens:
         pages = -(-limits.kv_cache_tokens // (shards * page_size))
-    usable = pages if free_bytes is None else min(pages, room)
+    usable = pages if free_bytes is None else min(pages, fitting)
     if usable < max(asked, pages):
         raise SetupError(
             f"The cache has room for {usable * page_size:,} tokens a shard, but {max(asked, pages) * page_size:,} are "

@@ -14,7 +14,7 @@ def fit(free, platform="gpu", **limits):
 def test_the_cache_takes_what_free_memory_leaves():
     sizes = fit(55 * GIB)
     used = sizes.kv_cache_tokens * cache_bytes_per_token(CONFIG, 1, 2) + working_bytes(CONFIG, sizes, 2)
-    assert 53 * GIB < used <= 55 * GIB
+    assert 52 * GIB < used <= 54 * GIB
     assert sizes.max_model_len == 262_144
 
 
@@ -33,6 +33,9 @@ def test_impossible_limits_are_refused(limits):
 def test_tpu_pages_grow_until_the_page_table_fits_scalar_memory():
     assert fit(55 * GIB, "tpu").page_size == 256
     assert fit(55 * GIB, "tpu", max_model_len=65_536).page_size == 128
+    assert fit(8 * GIB, "tpu", max_num_seqs=512).page_size == 128, "only the context that fits counts"
+    with pytest.raises(SetupError, match="scalar memory"):
+        fit(55 * GIB, "tpu", max_num_seqs=2048)
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 100, 2048])
