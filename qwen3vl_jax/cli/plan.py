@@ -20,7 +20,8 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one object for each slice.")] = False,
 ) -> None:
     """Tell whether a model fits a slice, or find the smallest that would do. --model may be a size, such as 32B."""
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Planning must not take hold of this machine's own accelerators.
+    # Planning must neither take hold of this machine's accelerators nor let libtpu ask the cloud about it.
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     from qwen3vl_jax.engine.sizes import Limits
     from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
     from qwen3vl_jax.planning.slices import CHIPS, find_slices

@@ -25,7 +25,8 @@ def tpu_devices(name: str) -> list[jax.Device]:
     # Otherwise libtpu asks the cloud's metadata server about this machine, and takes a lock that admits one process.
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-    return _devices("tpu", name, "tpu")
+    # A rented v4 joins a chip's two cores into one device. The compiler does so only when told.
+    return _devices("tpu", name, "tpu", **{"chip_config_name": "megacore"} if name.startswith("v4") else {})
 
 
 def h100_devices(count: int = 1) -> list[jax.Device]:

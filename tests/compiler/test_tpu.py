@@ -6,7 +6,7 @@ import pytest
 
 from qwen3vl_jax.config import PRESETS
 from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
-from qwen3vl_jax.planning.slices import find_slices
+from qwen3vl_jax.planning.slices import CHIPS, find_slices
 from qwen3vl_jax.planning.topology import tpu_devices
 from qwen3vl_jax.sharding import make_mesh, on_mesh
 from tests.compiler.hlo import assert_nothing_is_copied_whole, kernels_in, lines_with
@@ -71,3 +71,13 @@ def test_every_interpreted_case_compiles(topology, operation, example):
     shapes = jax.tree.map(lambda x: on_mesh(mesh, [None] * x.ndim, x.shape, x.dtype), example(jnp.bfloat16))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         assert kernels_in(jax.jit(getattr(tpu, operation)).lower(*shapes).compile())
+
+
+@pytest.mark.parametrize("family", [name for name, chip in CHIPS.items() if chip.platform == "tpu"])
+def test_the_table_of_chips_agrees_with_the_compiler(family):
+    *_, largest = find_slices(family)
+    devices = tpu_devices(f"{family}:{largest.chip.grids[largest.count]}")
+    assert len(devices) == largest.devices
+    four_gib = on_mesh(make_mesh({}, devices), [None, None], (2**17, 2**13), jnp.float32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=rf"available HBM \({largest.chip.memory / 2**30:.2f}G"):
+        jax.jit(lambda arrays: [x + 1 for x in arrays]).lower([four_gib] * 14).compile()
