@@ -6,16 +6,34 @@ from typing import TYPE_CHECKING, Any
 from qwen3vl_jax.errors import Qwen3VLError
 
 if TYPE_CHECKING:
-    from qwen3vl_jax.api import Model, load, load_params
+    from qwen3vl_jax.api import Model, hf_names, load, load_params
     from qwen3vl_jax.engine.engine import Engine
     from qwen3vl_jax.engine.request import Delta, Generation, Sampling
     from qwen3vl_jax.engine.steps import Steps
 
-__all__ = ["Delta", "Engine", "Generation", "Model", "Qwen3VLError", "Sampling", "Steps", "load", "load_params"]
+__all__ = [
+    "Delta",
+    "Engine",
+    "Generation",
+    "Model",
+    "Qwen3VLError",
+    "Sampling",
+    "Steps",
+    "hf_names",
+    "load",
+    "load_params",
+]
 
 DEFAULT_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 
-_HOMES = {"Model": "api", "load": "api", "load_params": "api", "Engine": "engine.engine", "Steps": "engine.steps"}
+_HOMES = {
+    "Model": "api",
+    "hf_names": "api",
+    "load": "api",
+    "load_params": "api",
+    "Engine": "engine.engine",
+    "Steps": "engine.steps",
+}
 _HOMES |= dict.fromkeys(("Delta", "Generation", "Sampling"), "engine.request")
 
 

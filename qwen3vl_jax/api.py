@@ -155,6 +155,11 @@ def load_params(
     return weights.config, load_tree(weights, mesh or make_mesh({}), jnp.dtype(dtype))
 
 
+def hf_names(config: Config) -> dict[tuple[str, ...], str]:
+    """Each parameter's Hugging Face name, by its path in the tree. Only the vision tower's qkv differs in shape."""
+    return {each.path: each.hf_name for each in parameters(config)}
+
+
 def _generation_defaults(folder: Path) -> tuple[Sampling, list[int]]:
     path = folder / "generation_config.json"
     raw = read_json(path) if path.exists() else read_json(folder / "config.json")["text_config"]

@@ -36,3 +36,21 @@ def loaded(checkpoint):
     from tests.checkpoints import SMALL_ENGINE
 
     return cache(lambda variant="dense", **settings: load(checkpoint(variant), **SMALL_ENGINE | settings))
+
+
+@pytest.fixture
+def compilations():
+    """Every program that JAX lowers meanwhile, whether or not the persistent cache then has it."""
+    import jax
+
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda x: x + 1).lower(0)
+    assert seen.pop(), "the listener hears nothing"
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -77,6 +77,9 @@ def serve(
         int, Option(min=1, help="Requests running or queued, beyond which the answer is 429.")
     ] = Settings.max_concurrency,
     max_body_bytes: Annotated[int, Option(min=1, help="Beyond this the answer is 413.")] = Settings.max_body_bytes,
+    dynamic_load_weight: Annotated[
+        bool, Option("--dynamic-load-weight", help="Offer /update_model_weight and /clear_load_weight.")
+    ] = False,
 ) -> None:
     """Serve OpenAI's chat and completions API."""
     if flags.coordinator or flags.num_processes or flags.process_id:
@@ -90,6 +93,8 @@ def serve(
         raise SetupError("--api-key is empty. Give a key, or leave the flag out to accept every client.")
     name = served_model_name or flags.model
     settings = Settings(name, host, port, metrics_port, keys, max_concurrency, max_body_bytes, media.policy())
+    if dynamic_load_weight:
+        settings = replace(settings, open_new_weights=lambda: _open_weights(flags))
     budgets = media.budgets()
     with needs_extra("serve"):
         from qwen3vl_jax.serving.server import run
@@ -106,6 +111,13 @@ def _load(flags: ModelFlags, budgets: "MediaOptions") -> "Model":
     settings = replace(own.settings, options=own.settings.options.overridden_by(budgets))
     flags.start_jax()
     return flags.load(processor=Processor(own.config, own.tokenizer, settings))
+
+
+def _open_weights(flags: ModelFlags) -> Any:
+    from qwen3vl_jax.checkpoint.folder import open_weights
+    from qwen3vl_jax.checkpoint.hub import locate
+
+    return open_weights(locate(flags.model, flags.revision))
 
 
 def _json_object(flag: str, text: str) -> dict[str, Any]:

@@ -3,18 +3,21 @@
 import random
 import secrets
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import jax
 
+from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.engine.batches import Pick
 from qwen3vl_jax.engine.hosts import least
 from qwen3vl_jax.engine.request import Constraint, Delta, Generation, Sampling
 from qwen3vl_jax.engine.runner import Pending, Runner
 from qwen3vl_jax.engine.scheduler import Scheduler
 from qwen3vl_jax.engine.sequence import Sequence
-from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.engine.updates import checked_loader
+from qwen3vl_jax.errors import InputError, SetupError
 from qwen3vl_jax.processing import Prompt, ReplyStream, Tokenizer
 
 
@@ -56,6 +59,8 @@ class Engine:
         self, prompt: Prompt, sampling: Sampling | None = None, constraint: Callable[[], Constraint] | None = None
     ) -> list[Generation]:
         """Queues `sampling.n` replies, which share the prompt's pages. `constraint` is called once for each."""
+        if self.released:
+            raise SetupError("The weights are released. Load some first.")
         self.check(prompt)
         sampling = (sampling or Sampling()).with_defaults(self.defaults)
         top_k = min(sampling.top_k or 0, self.steps.config.text.vocab_size)
@@ -92,6 +97,27 @@ class Engine:
         else:
             previous, self._pending = self._pending, self._dispatch()
         return [delta for pending in previous for delta in self._read(pending)]
+
+    def update_weights(self, new: StoredWeights | Mapping[str, Any]) -> None:
+        """Takes a parameter tree from any mesh, or tensors under Hugging Face names. No step compiles again.
+
+        A wrong set is refused, and the old weights stay. The caches are dropped, and replies in progress go on under
+        the new weights.
+        """
+        load = checked_loader(self.steps.packing, new)
+        self.scheduler.forget()
+        self.runner.reload(load)
+
+    def release(self) -> None:
+        """Gives the weights' and the cache's memory back, until `update_weights`."""
+        if self.busy:
+            raise SetupError("Replies are still in progress. Finish or cancel them before releasing the weights.")
+        self.scheduler.forget()
+        self.runner.release()
+
+    @property
+    def released(self) -> bool:
+        return self.runner.params is None
 
     def warm_up(self) -> None:
         """Compiles every bucket. Afterwards nothing compiles, whatever is asked."""

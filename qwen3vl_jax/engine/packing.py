@@ -6,7 +6,7 @@ It is built a layer at a time, so the devices never hold a second copy of the mo
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
@@ -60,20 +60,32 @@ class Packing:
     def pack(self, load: Loader) -> Params:
         flat = {each.path: load(each) for each in self._outside_layers}
         for prefix, count in self._towers.items():
-            shapes = self._layer_shapes(prefix, count if self.stacked else None)
             layers = ({each.path[2:]: load(each) for each in self._layer(prefix, index)} for index in range(count))
             if self.stacked:
-                stack = zeros(shapes)
-                insert = jax.jit(self._insert, out_shardings=shardings(shapes), donate_argnums=0)
+                stack = zeros(self._layer_shapes(prefix, count))
+                insert = self._packers[prefix]
                 for index, layer in enumerate(layers):
                     # Waiting keeps the reader from running ahead and filling the devices with unstacked layers.
                     stack = insert(jax.block_until_ready(stack), layer, index)
                 flat |= _under(prefix, stack, stacked=True)
             else:
-                fuse: Callable = jax.jit(self._fuse, out_shardings=shardings(shapes))
+                fuse = self._packers[prefix]
                 for index, layer in enumerate(layers):
                     flat |= _under(_numbered(prefix, index), jax.block_until_ready(fuse(layer)))
         return traverse_util.unflatten_dict(flat)
+
+    @cached_property
+    def _packers(self) -> dict[ParamPath, Callable]:
+        """Kept, so that new weights are packed without compiling."""
+        function: Callable = self._insert if self.stacked else self._fuse
+        return {
+            prefix: jax.jit(
+                function,
+                out_shardings=shardings(self._layer_shapes(prefix, count if self.stacked else None)),
+                donate_argnums=0 if self.stacked else (),
+            )
+            for prefix, count in self._towers.items()
+        }
 
     @property
     def _towers(self) -> dict[ParamPath, int]:
@@ -131,10 +143,14 @@ def shardings(shapes: Any) -> Any:
 
 
 def zeros(shapes: Any) -> Any:
+    leaves, structure = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
+
+
+@cache
+def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Callable:
     """Each device makes its own piece."""
-    return jax.jit(
-        lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), out_shardings=shardings(shapes)
-    )()
+    return jax.jit(lambda: tuple(jnp.zeros(x.shape, x.dtype) for x in shapes), out_shardings=shardings(shapes))
 
 
 def _numbered(prefix: ParamPath, index: int) -> ParamPath:

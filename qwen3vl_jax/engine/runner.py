@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from qwen3vl_jax.checkpoint.load import Loader
 from qwen3vl_jax.engine.batches import EncodeBatch, ForwardBatch, HistoryBatch, Pick, SampleBatch, picks_of
 from qwen3vl_jax.engine.packing import zeros
 from qwen3vl_jax.engine.sampling import Sampled
 from qwen3vl_jax.engine.scheduler import PlacedBlock, Plan
-from qwen3vl_jax.engine.steps import State, Steps
+from qwen3vl_jax.engine.steps import Steps
 from qwen3vl_jax.model.layers import Params
 
 
@@ -24,10 +25,21 @@ class Pending(NamedTuple):
 
 class Runner:
     def __init__(self, steps: Steps, params: Params) -> None:
-        self.steps, self.params = steps, params
-        self.state: State = zeros(steps.state_shapes)
+        self.steps = steps
+        self.params: Any = params
+        self.state: Any = zeros(steps.state_shapes)
+        """These two are None while the memory is released."""
         self.counts: Counter[str] = Counter()
         self._config, self._sizes, self._buckets = steps.config, steps.sizes, steps.sizes.buckets
+
+    def release(self) -> None:
+        jax.block_until_ready(self.state)
+        self.params = self.state = None
+
+    def reload(self, load: Loader) -> None:
+        """The old weights and state go first, so the devices never hold two models."""
+        self.release()
+        self.params, self.state = self.steps.packing.pack(load), zeros(self.steps.state_shapes)
 
     def run(self, plans: list[Plan]) -> list[Pending]:
         penalised = [[each for each in plan.admitted if _has_penalties(each.sampling)] for plan in plans]

@@ -76,6 +76,13 @@ class Scheduler:
         shard.slots.append(sequence.slot)
         sequence.pages, sequence.shard, sequence.slot = [], -1, -1
 
+    def forget(self) -> None:
+        """Drops both caches. Whatever was running goes to the head of the queue, to be computed again."""
+        for sequence in [sequence for shard in self.shards for sequence in shard.running][::-1]:
+            self.remove(sequence)
+            self.waiting.appendleft(sequence)
+        self.shards = [Shard(self.sizes) for _ in self.shards]
+
     def schedule(self) -> list[Plan]:
         plans = [self._continue(shard) for shard in self.shards]
         while self.waiting and self._admit(self.waiting[0], plans):

@@ -24,7 +24,7 @@ from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.model.decoder import Tokens
 from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.model.qwen3vl import take_features
-from qwen3vl_jax.sharding import on_mesh, per_device
+from qwen3vl_jax.sharding import on_mesh
 
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {
@@ -52,6 +52,7 @@ class Steps:
         self.model, self.packing, self.sizes = model, packing, sizes
         self.config, self.mesh = model.config, packing.mesh
         self.by_shard = NamedSharding(self.mesh, P(SEQUENCES))
+        self._by_shard = model.kernels.by_shard
         self.programs: dict[tuple[str, int], jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
 
@@ -148,10 +149,6 @@ class Steps:
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             step = jax.jit(function, donate_argnums=1, out_shardings=outputs)
             return step.lower(self.packing.shapes, self.state_shapes, batch)
-
-    def _by_shard(self, function: Callable) -> Callable:
-        """Row and slot numbers count within a shard."""
-        return per_device(function, self.mesh, P(SEQUENCES), P(SEQUENCES))
 
 
 def _put(store: Array, rows: Any, values: Any) -> Array:

@@ -62,18 +62,22 @@ class Kernels:
         specs = (heads, heads, heads, pool, P(), P(SEQUENCES))
         return self._per_device(local, specs, (heads, pool))(q, k, v, cache, layer, batch)
 
-    def mix(self, x: Array, routing: Routing, gate_up: Array | Stack, down: Array | Stack) -> Array:
+    def mix(
+        self, x: Array, routing: Routing, gate_up: Array | Stack, down: Array | Stack, differentiable: bool = False
+    ) -> Array:
         """Every device sees all the tokens of its replica, applies its own experts, and the shares are summed."""
         stacked = isinstance(gate_up, Stack)
         count = jax.tree.leaves(gate_up)[0].shape[-3]
         sizes = {axis: self.mesh.shape[axis] for axis in self._axes("experts", count)} if self.mesh else {}
         axes, parts = tuple(axis for axis, size in sizes.items() if size > 1), math.prod(sizes.values())
+        # Told of no other devices, `mix_experts` makes room for the worst case, and needs no loop of unknown length.
+        spread = 1 if differentiable else parts
 
         def local(x: Array, routing: Routing, gate_up: Any, down: Any) -> Array:
             if "expert" in axes:
                 x, routing = lax.all_gather((x, routing), "expert", tiled=True)
             first = lax.axis_index(axes) * (count // parts) if axes else 0
-            out = mix_experts(x, routing, gate_up, down, self.grouped_matmul, self.tile_heights, first, parts)
+            out = mix_experts(x, routing, gate_up, down, self.grouped_matmul, self.tile_heights, first, spread)
             if "expert" in axes:
                 out = lax.psum_scatter(out, "expert", tiled=True)
             return lax.psum(out, "tensor") if "tensor" in axes else out
@@ -81,6 +85,10 @@ class Kernels:
         weights: Any = Stack(P(None, axes or None), P()) if stacked else P(axes or None)  # type: ignore[arg-type]
         specs = (P(SEQUENCES), P(SEQUENCES), weights, weights)
         return self._per_device(local, specs, P(SEQUENCES))(x, routing, gate_up, down)
+
+    def by_shard(self, function: Callable) -> Callable:
+        """For a function of row or slot numbers, which count within a shard."""
+        return self._per_device(function, P(SEQUENCES), P(SEQUENCES))
 
     def _axes(self, logical: str, size: int) -> tuple[str, ...]:
         return mesh_axes(self.mesh.shape, logical, size) if self.mesh else ()

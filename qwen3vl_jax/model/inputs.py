@@ -70,9 +70,9 @@ class Inputs:
                     blocks.append((pixels, item.grid_thw[1:]))
                     is_vision[offset + start : offset + end] = True
         patches = patches or max(int(is_vision.sum()), 1) * config.merge_size**2
-        positions = np.concatenate([prompt.positions for prompt in prompts], axis=1)
+        positions = np.concatenate([np.zeros((3, 0)), *(prompt.positions for prompt in prompts)], axis=1)
         return Inputs(
-            token_ids=padded(np.concatenate([prompt.token_ids for prompt in prompts]), tokens),
+            token_ids=padded(np.concatenate([[], *(prompt.token_ids for prompt in prompts)]), tokens),
             positions=np.stack([padded(axis, tokens) for axis in positions], axis=1),
             ranges=KeyRanges.segments(lengths, tokens, causal=True),
             patches=Patches.pack(config, blocks, patches, config.temporal_patch_size),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,19 @@ def parameter(module: nn.Module, name: str, *dims: tuple[str | None, int], init:
     return nn.meta.unbox(module.variables["params"][name])
 
 
-def project(x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"], dtype: Any = None) -> Array:
+class LowRank(NamedTuple):
+    """Stands for `weight + b @ a` in a parameter tree, without that sum being formed: LoRA."""
+
+    weight: Float[Array, "*outputs inputs"]
+    a: Float[Array, "rank inputs"]
+    b: Float[Array, "*outputs rank"]
+
+
+def project(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"] | LowRank, dtype: Any = None
+) -> Array:
+    if isinstance(weight, LowRank):
+        return project(x, weight.weight, dtype) + project(project(x, weight.a), weight.b, dtype)
     product, weight = partial(einsum, "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"), weight.astype(x.dtype)
     if x.dtype == jnp.float32:
         return product(x, weight)

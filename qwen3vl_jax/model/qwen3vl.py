@@ -1,6 +1,6 @@
 """The whole model: the vision tower, the decoder and the head."""
 
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,7 +41,7 @@ class Qwen3VL(nn.Module):
 
     def hidden(self, inputs: Inputs) -> Float[Array, "tokens hidden"]:
         rows, ranges = jnp.asarray(inputs.feature_rows), inputs.ranges
-        features = take_features(self.encode(inputs.patches), rows)
+        features = self.kernels.by_shard(take_features)(self.encode(inputs.patches), rows)
         ids, positions = jnp.asarray(inputs.token_ids), jnp.asarray(inputs.positions)
         tokens = Tokens(ids, positions, jnp.less(ranges.start, ranges.end), rows >= 0, features)
         return self.decode(tokens, lambda q, k, v, cache, _: (self.kernels.attend(q, k, v, ranges), cache))[0]
@@ -50,7 +50,7 @@ class Qwen3VL(nn.Module):
         return self.visual(patches, self.kernels.attend)
 
     def decode(self, tokens: Tokens, attend: Attend, cache: Any = None) -> tuple[Float[Array, "tokens hidden"], Any]:
-        return self.language_model(tokens, attend, self.kernels.mix, cache)
+        return self.language_model(tokens, attend, partial(self.kernels.mix, differentiable=cache is None), cache)
 
     def logits(self, hidden: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
         head = self.language_model.embed_tokens if self.config.text.tie_embeddings else self.lm_head

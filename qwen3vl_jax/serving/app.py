@@ -159,10 +159,23 @@ def make_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if service.intake.done() and not service.worker.failed:
+        fault = (
+            service.worker.fault() if service.intake.done() else RequestError(503, "The model is loading or compiling.")
+        )
+        return _json(describe_error(fault)[1], 503) if fault else Response()
+
+    if open_new_weights := service.settings.open_new_weights:
+
+        @app.get("/update_model_weight", dependencies=[Depends(service.authorise)])
+        async def update_weights() -> Response:
+            weights = await asyncio.to_thread(open_new_weights)
+            await service.worker.change_weights(lambda engine: engine.update_weights(weights))
             return Response()
-        reason = "The engine has failed." if service.worker.failed else "The model is loading or compiling."
-        return _json(describe_error(RequestError(503, reason))[1], 503)
+
+        @app.get("/clear_load_weight", dependencies=[Depends(service.authorise)])
+        async def clear_weights() -> Response:
+            await service.worker.change_weights(lambda engine: engine.release())
+            return Response()
 
     @app.get("/metrics")
     async def metrics() -> Response:

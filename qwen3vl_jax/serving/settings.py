@@ -1,8 +1,9 @@
 """What the operator of a server decides. This imports none of the server's dependencies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,5 @@ class Settings:
     max_concurrency: int = 1024
     max_body_bytes: int = 2**27
     media: MediaPolicy = field(default_factory=MediaPolicy)
+    open_new_weights: Callable[[], Any] | None = None
+    """Opens the model's folder again. Without it, there are no routes that change the weights."""

@@ -5,6 +5,7 @@ import logging
 import queue
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,8 +41,7 @@ class _Request:
     jobs: Sequence[Job]
     arrived: float
     loop: asyncio.AbstractEventLoop
-    tokens: asyncio.Queue[Token | None] = field(default_factory=asyncio.Queue)
-    """None says that the engine has died."""
+    tokens: asyncio.Queue[Token | RequestError | None] = field(default_factory=asyncio.Queue)
     generations: list[Generation] = field(default_factory=list)
 
 
@@ -54,7 +54,7 @@ class _Reply:
 
 class Worker:
     def __init__(self, metrics: Metrics) -> None:
-        self.failed = False
+        self.failed = self.released = False
         self._metrics = metrics
         self._inbox: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
         self._replies: dict[Generation, _Reply] = {}
@@ -75,9 +75,36 @@ class Worker:
             if not self.failed:
                 self._inbox.put(partial(self._cancel, request))
 
-    def check(self) -> None:
+    def fault(self) -> RequestError | None:
         if self.failed:
-            raise RequestError(503, "The engine has failed. The server's log has the cause; restart it.", "engine_dead")
+            return RequestError(
+                503, "The engine has failed. The server's log has the cause; restart it.", "engine_dead"
+            )
+        return RequestError(503, "The weights are cleared. GET /update_model_weight.") if self.released else None
+
+    def check(self) -> None:
+        if fault := self.fault():
+            raise fault
+
+    async def change_weights(self, change: Callable[[Engine], None]) -> None:
+        """Runs `change` between two steps. What it raises is raised here."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def order(engine: Engine) -> None:
+            try:
+                try:
+                    change(engine)
+                finally:
+                    self.released = engine.released
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        if self.failed:
+            self.check()
+        self._inbox.put(order)
+        await asyncio.wrap_future(done)
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -93,16 +120,16 @@ class Worker:
             log.exception("The engine has failed. /health now fails, and so does every request.")
             self.failed = True
             for request in list(self._requests):
-                request.loop.call_soon_threadsafe(request.tokens.put_nowait, None)
+                request.loop.call_soon_threadsafe(request.tokens.put_nowait, self.fault())
 
     async def _follow(self, request: _Request) -> AsyncIterator[list[Token]]:
         constraints = [constraint for job in request.jobs for constraint in job.constraints]
         unfinished = sum(job.sampling.n for job in request.jobs)
         while unfinished:
             ready = [await request.tokens.get(), *(request.tokens.get_nowait() for _ in range(request.tokens.qsize()))]
-            if ready[-1] is None:
-                self.check()
-            tokens = [token for token in ready if token]
+            tokens = [token for token in ready if isinstance(token, Token)]
+            if isinstance(ready[-1], RequestError):
+                raise ready[-1]
             for token in tokens:
                 if token.finish_reason:
                     unfinished -= 1
@@ -122,6 +149,9 @@ class Worker:
         return True
 
     def _add(self, request: _Request, engine: Engine) -> None:
+        if self.released:
+            request.loop.call_soon_threadsafe(request.tokens.put_nowait, self.fault())
+            return
         for job in request.jobs:
             constraint = iter(job.constraints).__next__ if job.constraints else None
             request.generations += engine.add(job.prompt, job.sampling, constraint)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 
@@ -39,22 +38,6 @@ def run(engine, *requests):
 def assert_same(actual, expected):
     assert actual.token_ids == expected.token_ids
     np.testing.assert_allclose(actual.logprobs, expected.logprobs, rtol=0, atol=1e-4)
-
-
-@pytest.fixture
-def compilations():
-    """Every program that JAX lowers meanwhile, whether or not the persistent cache then has it."""
-    seen = []
-
-    def listen(event, duration, **details):
-        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    jax.jit(lambda x: x + 1).lower(0)
-    assert seen.pop(), "the listener hears nothing"
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("tail", [1, 15, 31])
@@ -227,13 +210,13 @@ def test_500_mixed_requests_under_preemption_each_equal_their_solo_answer(model,
     rng = np.random.default_rng(0)
     requests = [mixed_request(model.processor, rng) for _ in range(500)]
     model.engine.warm_up()
-    crowded, solo = fresh(model, pages=14), fresh(model)
+    crowded, solo = fresh(model, pages=10), fresh(model)
     compilations.clear()
     replies = dict(feed(crowded, range(500), requests.__getitem__))
     assert compilations == []
     stats = crowded.stats()
     assert stats["preemptions"] > 10
-    assert stats["free_pages"] == 14
+    assert stats["free_pages"] == 10
     padding = stats["prefill_padding"] + stats["decode_padding"]
     assert padding <= 0.25 * (padding + stats["prefill_rows"] + stats["decode_rows"])
     for index, request in enumerate(requests):

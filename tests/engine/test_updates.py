@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from flax import traverse_util
+
+from qwen3vl_jax import Qwen3VLError, Sampling, hf_names, load, load_params
+from qwen3vl_jax.sharding import make_mesh
+from tests.cases import CHATS
+from tests.checkpoints import SMALL_ENGINE, random_tensors, tiny_config, write_checkpoint
+from tests.reference import recorded
+
+EXPECTED = recorded("dense", "one_image")["logprobs"][:4]
+
+
+@pytest.fixture(scope="module")
+def others():
+    return {name: values[::-1].copy() for name, values in random_tensors(tiny_config()).items()}
+
+
+@pytest.fixture(scope="module")
+def model(others, tmp_path_factory):
+    return load(
+        write_checkpoint(tmp_path_factory.mktemp("others"), tiny_config(), others), **SMALL_ENGINE, prefill_chunk=32
+    )
+
+
+def answer(model):
+    return model.generate(CHATS["one_image"], temperature=0, max_new_tokens=4, ignore_eos=True).logprobs
+
+
+def test_weights_under_hf_names_replace_the_old_and_their_caches_without_compiling(model, others, compilations):
+    model.engine.update_weights(others)
+    assert np.abs(np.subtract(answer(model), EXPECTED)).max() > 0.05
+    tensors = random_tensors(tiny_config())
+    compilations.clear()
+    model.engine.update_weights(tensors)
+    np.testing.assert_allclose(answer(model), EXPECTED, rtol=0, atol=1e-3)
+    assert compilations == []
+
+
+def test_a_tree_from_another_mesh_arrives_while_a_prompt_is_being_read(model, others, checkpoint):
+    config, params = load_params(checkpoint(), dtype="float32", mesh=make_mesh({"data": 4, "tensor": 2}))
+    assert {hf_names(config)[path] for path in traverse_util.flatten_dict(params)} == others.keys()
+    model.engine.update_weights(others)
+    (reply,) = model.engine.add(model.processor(CHATS["one_image"]), Sampling(temperature=0, max_new_tokens=4))
+    model.engine.step()
+    model.engine.update_weights(params)
+    while model.engine.busy:
+        model.engine.step()
+    np.testing.assert_allclose(reply.logprobs, EXPECTED, rtol=0, atol=1e-3)
+
+
+def test_a_wrong_set_is_refused_and_the_old_weights_stay(model, others):
+    before, name = answer(model), "model.language_model.norm.weight"
+    for wrong in ({key: x for key, x in others.items() if key != name}, others | {name: np.ones(3)}, {"visual": {}}):
+        with pytest.raises(Qwen3VLError, match="language_model"):
+            model.engine.update_weights(wrong)
+    np.testing.assert_allclose(answer(model), before, rtol=0, atol=1e-5)
+
+
+def test_memory_can_be_released_and_brought_back(model):
+    model.engine.release()
+    with pytest.raises(Qwen3VLError, match="released"):
+        answer(model)
+    model.engine.update_weights(random_tensors(tiny_config()))
+    np.testing.assert_allclose(answer(model), EXPECTED, rtol=0, atol=1e-3)
