@@ -12,7 +12,7 @@ from tests.checkpoints import write_variant
 RECORDING = Path(__file__).with_name("recorded.jsonl")
 
 
-def reference_inputs(folder, messages):
+def reference_inputs(folder, messages, add_generation_prompt=True):
     from transformers import AutoProcessor
 
     parts = [part for turn in messages if not isinstance(turn["content"], str) for part in turn["content"]]
@@ -37,7 +37,7 @@ def reference_inputs(folder, messages):
     if clips:
         media["cap_pixels_per_frame"] = True
     processor = AutoProcessor.from_pretrained(folder)
-    text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=add_generation_prompt)
     return processor(text=[text], return_tensors="pt", **media)
 
 

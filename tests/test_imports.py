@@ -10,13 +10,13 @@ PACKAGE = Path(__file__).parents[1] / "qwen3vl_jax"
 LEVELS = [
     {"errors", "DEFAULT_MODEL"},
     {"config"},
-    {"sharding"},
+    {"processing", "sharding"},
     {"kernels"},
     {"model"},
-    {"checkpoint", "processing"},
+    {"checkpoint"},
     {"engine"},
     {"api"},
-    {"benchmark", "evaluation", "planning", "serving", "verification"},
+    {"benchmark", "evaluation", "planning", "serving", "training", "verification"},
     {"cli"},
 ]
 

@@ -15,7 +15,7 @@ from qwen3vl_jax.checkpoint.hub import locate_in_place
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.checkpoint.orbax import FORMAT_VERSION, MANIFEST, write_params
 from qwen3vl_jax.checkpoint.safetensors import INDEX, read_header, write_file
-from qwen3vl_jax.checkpoint.stored import PIECE_BYTES, Tensor, byte_count
+from qwen3vl_jax.checkpoint.stored import PIECE_BYTES, StoredWeights, Tensor, byte_count
 from qwen3vl_jax.config import Config, read_json
 from qwen3vl_jax.errors import CheckpointError, InputError
 from qwen3vl_jax.processing import Processor
@@ -23,6 +23,8 @@ from qwen3vl_jax.processing import Processor
 Location = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
 """Is called with the bytes written so far, and their total."""
+Changes = tuple[str, Callable[[StoredWeights], StoredWeights]] | None
+"""What a fine-tuning run makes of its base: a name for that, and the function."""
 
 SHARD_BYTES = 5 * 10**9
 
@@ -51,10 +53,11 @@ def export(
     overwrite: bool = False,
     progress: Progress | None = None,
     shard_bytes: int = SHARD_BYTES,
+    changes: Changes = None,
 ) -> None:
     """Writes safetensors files with the released names and axis orders."""
     folder = Path(destination).expanduser()
-    with _copying(source, revision, folder, dtype, overwrite, {"shard_bytes": shard_bytes}) as tensors:
+    with _copying(source, revision, folder, dtype, overwrite, {"shard_bytes": shard_bytes}, changes) as tensors:
         shards, advance = _shards(tensors, shard_bytes), _counter(tensors, progress)
         for name, shard in shards.items():
             if _is_whole(folder / name):
@@ -69,13 +72,21 @@ def export(
 
 @contextmanager
 def _copying(
-    source: Location, revision: str | None, folder: Path, dtype: str | None, overwrite: bool, job: dict[str, Any]
+    source: Location,
+    revision: str | None,
+    folder: Path,
+    dtype: str | None,
+    overwrite: bool,
+    job: dict[str, Any],
+    changes: Changes = None,
 ) -> Iterator[list[tuple[Parameter, str, Tensor]]]:
     """Yields the tensors to write, and adds the settings. The source is checked before the destination is touched."""
     if dtype not in (None, "bfloat16", "float32"):
         raise InputError(f"The dtype {dtype!r} is not bfloat16 or float32. Leave it out to keep the checkpoint's own.")
     settings, shards = locate_in_place(source, revision)
     weights = open_weights(settings, shards)
+    if changes:
+        job, weights = job | {"changes": changes[0]}, changes[1](weights)
     Processor.from_folder(settings)
     files = {name: (settings / name).read_bytes() for name in SETTINGS if (settings / name).exists()}
     if (config := _described(settings, weights.config, dtype)) != read_json(settings / "config.json"):

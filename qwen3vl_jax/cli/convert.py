@@ -1,6 +1,6 @@
 """`qwen3vl convert` and `qwen3vl export`: a checkpoint into a converted folder, and back."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -31,10 +31,20 @@ def export(
     overwrite: Overwrite = False,
     shard_gb: Annotated[float, Option(min=0, help="The size of a file, unless one tensor is larger.")] = 5,
 ) -> None:
-    """Write a checkpoint as safetensors in the released layout, for transformers and others."""
+    """Write a checkpoint as safetensors in the released layout, for transformers and others.
+
+    SOURCE may also be the folder of a fine-tuning run.
+    """
+    from etils.epath import Path
+
     from qwen3vl_jax.checkpoint.convert import export
 
     with progress_bar("Exporting") as progress:
-        size = int(shard_gb * 1e9)
-        export(source, dest, revision=revision, dtype=dtype, overwrite=overwrite, progress=progress, shard_bytes=size)
+        options: dict[str, Any] = {"dtype": dtype, "overwrite": overwrite, "shard_bytes": int(shard_gb * 1e9)}
+        if (Path(source).expanduser() / "run.json").exists():
+            from qwen3vl_jax.training.folder import RunFolder
+
+            RunFolder(source).export(dest, progress=progress, **options)
+        else:
+            export(source, dest, revision=revision, progress=progress, **options)
     stderr.print(f"Wrote {dest}.")

@@ -9,6 +9,7 @@ import typer
 from qwen3vl_jax.cli.bench import bench
 from qwen3vl_jax.cli.convert import convert, export
 from qwen3vl_jax.cli.evaluate import evaluate
+from qwen3vl_jax.cli.finetune import finetune
 from qwen3vl_jax.cli.generate import generate
 from qwen3vl_jax.cli.options import with_flags
 from qwen3vl_jax.cli.plan import plan
@@ -18,7 +19,7 @@ from qwen3vl_jax.errors import Qwen3VLError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.callback(help="Qwen3-VL on TPUs and GPUs.")(lambda: None)
-for command in (generate, evaluate, convert, export, verify, plan, bench, serve):
+for command in (generate, evaluate, convert, export, verify, finetune, plan, bench, serve):
     app.command()(with_flags(command))
 
 

@@ -125,13 +125,13 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of the amount done and the total."""
+def progress_bar(description: str) -> Iterator[Callable[..., None]]:
+    """Yields a function of the amount done, the total and perhaps a new description."""
     from rich.progress import Progress
 
     with Progress(console=stderr, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total, text=description: bar.update(task, completed=done, total=total, description=text)
 
 
 @contextmanager

@@ -1,0 +1,115 @@
+"""Conversations from a JSON Lines file, and which of their tokens are learnt."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+from jaxtyping import Bool
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import MediaOptions, Processor, Prompt, Tokenizer
+from qwen3vl_jax.processing.messages import beside, normalise
+from qwen3vl_jax.processing.sources import named
+
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Prompt
+    learnt: Bool[np.ndarray, " tokens"]
+
+
+class Conversations:
+    """Every row's form is checked at once. Only where each begins is kept, and media is read when it is asked for."""
+
+    def __init__(self, path: str, processor: Processor, options: MediaOptions | None, max_tokens: int) -> None:
+        self.path, self._processor, self._options, self._max_tokens = Path(path), processor, options, max_tokens
+        self._rows: list[tuple[int, int]] = []
+        digest, offset = hashlib.sha256(), 0
+        try:
+            with self.path.open("rb") as file:
+                lines: Any = file
+                for number, line in enumerate(lines, 1):
+                    if line.strip(b" \t\r\n\xef\xbb\xbf"):
+                        with named(f"{self.path}, line {number}"):
+                            digest.update(json.dumps(_parse(line)).encode())
+                        self._rows.append((number, offset))
+                    offset += len(line)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+        if not self._rows:
+            raise InputError(f"{self.path} holds no conversations.")
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Example:
+        number, offset = self._rows[index]
+        with self.path.open("rb") as file, named(f"{self.path}, line {number}"):
+            file.seek(offset)
+            messages, tools = _parse(file.readline())
+            for turn in messages:
+                if isinstance(turn.get("content"), list):
+                    turn["content"] = [
+                        beside(self.path.parent, p) if isinstance(p, dict) else p for p in turn["content"]
+                    ]
+            prompt = self._processor(
+                messages, tools=tools, add_generation_prompt=False, options=self._options, max_tokens=self._max_tokens
+            )
+        return Example(prompt, assistant_tokens(prompt.token_ids, self._processor.tokenizer))
+
+
+def assistant_tokens(ids: np.ndarray, tokenizer: Tokenizer) -> Bool[np.ndarray, " tokens"]:
+    """What follows each assistant turn's header, with its end-of-turn token. Typed markers are mere text."""
+    learnt, ends = np.zeros(len(ids), bool), np.flatnonzero(ids == tokenizer.end_of_turn_id)
+    for start in np.flatnonzero(ids == tokenizer.token_id("<|im_start|>")):
+        header, body = b"", start + 1
+        while b"\n" not in header and body < len(ids):
+            header, body = header + tokenizer.token_bytes(int(ids[body])), body + 1
+        if header.startswith(b"assistant\n"):
+            learnt[body : ends[ends >= body].min(initial=len(ids)) + 1] = True
+    return learnt
+
+
+def _parse(line: Any) -> tuple[list[Any], Any]:
+    try:
+        row = json.loads(line)
+    except ValueError as error:
+        raise InputError(f"This is not valid JSON ({error}). Put each conversation on one line.") from None
+    row = {key.lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+    if "messages" not in row and "conversations" not in row:
+        raise InputError('A row must be one JSON object with "messages" or "conversations".')
+    messages = row["messages"] if "messages" in row else _from_conversations(row)
+    if not any(turn["role"] == "assistant" for turn in normalise(messages)[0]):
+        raise InputError("It has no assistant turn, so there is nothing to learn.")
+    return messages, row.get("tools")
+
+
+def _from_conversations(row: dict[str, Any]) -> list[Any]:
+    """The form of Qwen's own scripts, where <image> and <video> in a user's text take the row's media in order."""
+    given = {kind: row.get(kind) or row.get(f"{kind}s") or [] for kind in ("image", "video")}
+    unused = {kind: list(media) if isinstance(media, list) else [media] for kind, media in given.items()}
+    messages = []
+    for turn in row["conversations"] if isinstance(row["conversations"], list) else [None]:
+        if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("from", "value"))):
+            raise InputError('"conversations" must list turns that each have "from" and "value".')
+        role, parts = _ROLES.get(turn["from"].lower(), turn["from"].lower()), []
+        for index, piece in enumerate(
+            re.split("<(image|video)>", turn["value"]) if role == "user" else [turn["value"]]
+        ):
+            if index % 2 and not unused[piece]:
+                raise InputError(f"It has more <{piece}> tags than {piece}s.")
+            if index % 2:
+                parts.append({"type": piece, piece: unused[piece].pop(0)})
+            elif piece.strip():
+                parts.append({"type": "text", "text": piece.strip()})
+        messages.append({"role": role, "content": parts})
+    for kind in filter(unused.get, unused):
+        raise InputError(f"It has more {kind}s than <{kind}> tags.")
+    return messages

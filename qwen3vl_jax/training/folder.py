@@ -1,0 +1,106 @@
+"""A run's folder: what was asked in run.json, and the latest Orbax checkpoints of what has been learnt."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils.epath import Path
+from jax.experimental import multihost_utils
+
+from qwen3vl_jax.checkpoint import convert
+from qwen3vl_jax.checkpoint.hub import is_remote
+from qwen3vl_jax.checkpoint.names import Parameter
+from qwen3vl_jax.checkpoint.stored import Stored, StoredWeights, whole
+from qwen3vl_jax.config import read_json
+from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.sharding import make_mesh, on_mesh
+from qwen3vl_jax.training.trainer import Trainer
+from qwen3vl_jax.training.weights import Flat, tuned_value
+
+FORMAT_VERSION = 1
+RUN = "run.json"
+
+
+class RunFolder:
+    def __init__(self, folder: str) -> None:
+        path = Path(folder).expanduser()
+        self.path = path if is_remote(path) else path.resolve()
+
+    def settings(self) -> dict[str, Any]:
+        settings = read_json(self.path / RUN)
+        if (version := settings.pop("format_version", None)) != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{self.path} has format version {version}, not {FORMAT_VERSION}. Upgrade this package."
+            )
+        return settings
+
+    def claim(self, settings: dict[str, Any]) -> None:
+        """Starts a run here, or checks that the one here is the same."""
+        settings = json.loads(json.dumps(settings))
+        if exists := (self.path / RUN).exists():
+            if changed := [name for name, value in self.settings().items() if settings.get(name) != value]:
+                raise CheckpointError(
+                    f"{self.path} holds a run with other {', '.join(changed)}. Name another --output."
+                )
+        elif self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise CheckpointError(f"{self.path} is not an empty folder or a run. Name another --output.")
+        multihost_utils.sync_global_devices("checked")
+        if not exists and jax.process_index() == 0:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / RUN).write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2))
+
+    def checkpoints(self) -> ocp.CheckpointManager:
+        """A step counts only once it is whole, and the one before is removed only then."""
+        handlers = {item: ocp.StandardCheckpointHandler() for item in ("trained", "moments")}
+        options = ocp.CheckpointManagerOptions(max_to_keep=1)
+        return ocp.CheckpointManager(self.path / "checkpoints", options=options, item_handlers=handlers)
+
+    def export(self, destination: str, **options: Any) -> None:
+        """The base checkpoint with what the run has learnt. Those arrays are read whole into this host's memory."""
+        settings = self.settings()
+        with self.checkpoints() as checkpoints:
+            if (step := checkpoints.latest_step()) is None:
+                raise CheckpointError(f"{self.path} has no checkpoint yet. Run it further first.")
+            stored = checkpoints.item_metadata(step).trained.tree
+            host = make_mesh({}, jax.devices("cpu"))
+            shapes = {key: on_mesh(host, [None] * len(x.shape), x.shape, x.dtype) for key, x in stored.items()}
+            restored = checkpoints.restore(step, args=ocp.args.Composite(trained=ocp.args.StandardRestore(shapes)))
+        trained = jax.device_get(restored["trained"])
+
+        def tuned(base: StoredWeights) -> StoredWeights:
+            scale = settings["lora_scale"]
+            return replace(base, stored={each: Stored(_Tuned(each, base, trained, scale)) for each in base.stored})  # type: ignore[arg-type]
+
+        options |= {"revision": settings["revision"], "dtype": options.get("dtype") or settings["dtype"]}
+        convert.export(settings["model"], destination, changes=(f"{self.path} at step {step}", tuned), **options)
+
+
+def save(checkpoints: ocp.CheckpointManager, step: int, trainer: Trainer) -> None:
+    items = {"trained": trainer.trained, "moments": trainer.moments}
+    checkpoints.save(step, args=ocp.args.Composite(**{name: ocp.args.StandardSave(x) for name, x in items.items()}))
+
+
+def restore(checkpoints: ocp.CheckpointManager, trainer: Trainer) -> int:
+    """Returns how many steps have been taken. The mesh need not be the one that saved them."""
+    if (step := checkpoints.latest_step()) is None:
+        return 0
+    del trainer.trained, trainer.moments
+    items = {"trained": trainer.layout.shapes[0], "moments": trainer.moment_shapes}
+    restored = checkpoints.restore(
+        step, args=ocp.args.Composite(**{name: ocp.args.StandardRestore(x) for name, x in items.items()})
+    )
+    trainer.trained, trainer.moments = restored["trained"], restored["moments"]
+    return step
+
+
+class _Tuned:
+    """A tensor that is worked out when it is read."""
+
+    def __init__(self, parameter: Parameter, base: StoredWeights, trained: Flat, scale: float) -> None:
+        self.shape = parameter.shape
+        self._value = lambda: tuned_value(parameter, trained, lambda: base.read(parameter, whole(self.shape)), scale)
+
+    def __getitem__(self, region: tuple[slice, ...]) -> Any:
+        return self._value()[region]

@@ -1,0 +1,20 @@
+import json
+
+from tests.cases import picture
+
+
+def write_rows(folder, count=6):
+    """Conversations of like size in both forms: about a picture, a clip, or nothing."""
+    rows = []
+    for index in range(count):
+        picture(index, 64, 96).save(folder / f"{index}.png")
+        answer = ["A wall.", "Some tiles", "No."][index % 3]
+        turns = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": answer}]
+        clip = {"type": "video", "video": [f"{index}.png", "0.png"], "fps": 1}
+        messages = [
+            {"role": "user", "content": [clip] if index % 3 == 1 else "Hello"},
+            {"role": "assistant", "content": answer},
+        ]
+        rows.append({"messages": messages} if index % 3 else {"image": f"{index}.png", "conversations": turns})
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "rows.jsonl"

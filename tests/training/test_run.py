@@ -1,0 +1,98 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from qwen3vl_jax import load
+from qwen3vl_jax.cli.main import main
+from tests.checkpoints import SMALL_ENGINE
+from tests.training.rows import write_rows
+
+SETTINGS = ["--steps", 24, "--batch-size", 6, "--learning-rate", 0.02, "--lora-rank", 2, "--freeze", "vision"]
+SETTINGS += ["--held-out", 0, "--save-every", 4, "--mesh", "data=1"]
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as ended:
+        main(list(map(str, arguments)))
+    return ended.value.code
+
+
+@pytest.fixture(scope="module")
+def unbroken(checkpoint, tmp_path_factory):
+    """The flags of a LoRA run that has been finished in `run` and exported to `tuned`, and their folder."""
+    folder = tmp_path_factory.mktemp("training")
+    flags = ["--model", checkpoint(), "--data", write_rows(folder), *SETTINGS]
+    assert command("finetune", *flags, "--output", folder / "run") == 0
+    assert command("export", folder / "run", folder / "tuned") == 0
+    return flags, folder
+
+
+def test_the_export_has_learnt_its_answers_and_left_the_frozen_part_alone(checkpoint, unbroken):
+    _, folder = unbroken
+    before, after = (load_file(each / "model.safetensors") for each in (checkpoint(), folder / "tuned"))
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert {"model.visual.merger.linear_fc1.weight", "model.language_model.layers.3.mlp.up_proj.weight"} <= changed
+    assert not any(".blocks." in name or "norm" in name for name in changed)
+    model = load(folder / "tuned", **SMALL_ENGINE, prefill_chunk=32)
+    assert model.generate("Hello", temperature=0, max_new_tokens=8).text == "No."
+
+
+def test_a_killed_run_resumes_to_the_same_weights(unbroken, tmp_path, capsys):
+    flags, folder = unbroken
+    script = [
+        sys.executable,
+        Path(__file__).parents[2] / "scripts/finetune.py",
+        *map(str, flags),
+        "--output",
+        tmp_path / "run",
+    ]
+    with subprocess.Popen(script, stdout=subprocess.DEVNULL) as process:
+        while not any((tmp_path / f"run/checkpoints/{step}").exists() for step in (4, 8)):
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.kill()
+    assert command("finetune", *flags, "--output", tmp_path / "run") == 0
+    steps = [json.loads(line)["step"] for line in capsys.readouterr().out.splitlines()]
+    assert steps[0] > 1
+    assert steps[-1] == 24
+    assert command("export", tmp_path / "run", tmp_path / "tuned") == 0
+    assert (tmp_path / "tuned/model.safetensors").read_bytes() == (folder / "tuned/model.safetensors").read_bytes()
+
+
+def test_other_settings_a_foreign_folder_and_a_newer_format_are_refused(unbroken, tmp_path, capsys):
+    flags, folder = unbroken
+    assert command("finetune", *flags, "--output", folder / "run", "--seed", 1) == 2
+    assert "other seed" in capsys.readouterr().err
+    assert command("finetune", *flags, "--output", folder) == 2
+    assert "not an empty folder" in capsys.readouterr().err
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    assert command("export", tmp_path, tmp_path / "out") == 2
+    assert "format version 2" in capsys.readouterr().err
+
+
+def test_a_row_with_a_missing_picture_is_named_and_a_held_out_loss_is_reported(unbroken, tmp_path, capsys, caplog):
+    data = write_rows(tmp_path, 9)
+    (tmp_path / "3.png").unlink()
+    flags = [*unbroken[0], "--data", data, "--output", tmp_path / "run", "--steps", 2, "--held-out", 2]
+    assert command("finetune", *flags) == 0
+    first, last = map(json.loads, capsys.readouterr().out.splitlines())
+    assert first["held_out_loss"] is None
+    assert 0 < last["held_out_loss"] < 10
+    assert "rows.jsonl, line 4" in caplog.text
+
+
+def test_a_run_of_format_version_1_still_exports(checkpoint, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("format_1.zip"), tmp_path / "run")
+    (run := tmp_path / "run/run.json").write_text(
+        json.dumps(json.loads(run.read_text()) | {"model": str(checkpoint())})
+    )
+    assert command("export", tmp_path / "run", tmp_path / "tuned") == 0
+    model = load(tmp_path / "tuned", **SMALL_ENGINE, prefill_chunk=32)
+    assert model.generate("Hello", temperature=0, max_new_tokens=8).text == "No."
