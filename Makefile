@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test
+# The tests' models take far longer to compile than to run.
+export XLA_FLAGS ?= --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
 
 .PHONY: test environment
 
