@@ -89,6 +89,7 @@ def test_the_table_of_chips_agrees_with_the_compiler(family):
         jax.jit(lambda arrays: [x + 1 for x in arrays]).lower([four_gib] * 14).compile()
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("lora_rank", [0, 16], ids=["full", "lora"])
 def test_a_training_step_of_the_8b_fits_a_v6e_8(lora_rank):
     config, mesh, tokens = PRESETS["8B"], make_mesh({"data": 8}, tpu_devices("v6e:2x4")), 4096
