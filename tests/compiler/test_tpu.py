@@ -42,15 +42,17 @@ def test_the_steps_fit_use_the_kernels_and_move_no_weight_or_cache(size, topolog
 
     for program in programs.values():
         assert_nothing_is_copied_whole(steps, program)
-    # Nor is one layer's slice of a stack copied out: the smallest matrix of any of these is larger.
-    assert summary["programs"]["decode"]["temporary_bytes"] < 2**23
+    # Nor is one layer's slice of a stack copied out: all temporaries together are smaller than the smallest, o_proj's.
+    smallest = device_bytes(steps.packing.shapes["language_model"]["layers"]["self_attn"]["o_proj"])
+    assert summary["programs"]["decode"]["temporary_bytes"] < smallest / plan.config.text.num_layers
     assert kernels_in(programs["encode"]) == {"range_attention"}
     for name in ("prefill", "decode"):
         assert kernels_in(programs[name]) == {"ragged_paged_attention", *(["grouped_matmul"] if experts else [])}
         if experts:
-            # Outside the kernel the block's only product is the router's, so none runs over all experts.
-            (product,) = lines_with(programs[name], ["convolution", "dot"], "/mlp/")
-            assert "shard_map" not in product
+            # Between routing and summing, only the kernel multiplies weights. XLA's integer products are running sums.
+            products = lines_with(programs[name], ["convolution", "dot"], "/Layer/")
+            assert products
+            assert [line for line in products if "/mlp/shard_map" in line and "= s32[" not in line] == []
         else:
             assert len(lines_with(programs[name], ["all-reduce"], "/Layer/")) == 2
             assert not lines_with(programs[name], ["all-gather", "all-to-all", "reduce-scatter"], "/Layer/")
