@@ -47,7 +47,7 @@ def layout(monkeypatch):
     return find
 
 
-@pytest.mark.parametrize(("gib", "size"), [(40, 1), (32, 2), (16, 4), (8, 4), (5, 8)])
+@pytest.mark.parametrize(("gib", "size"), [(40, 1), (32, 2), (16, 4), (9, 4), (8, 8), (5, 8)])
 def test_replicas_are_the_smallest_that_have_a_roomy_cache_and_span_hosts_only_if_they_must(layout, gib, size):
     assert layout(gib=gib) == np.arange(8).reshape(-1, size).tolist()
 
