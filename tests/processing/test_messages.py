@@ -3,10 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from demo_recipe.files import ADDED_TOKENS, SPECIAL_TOKENS
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import read_messages
 from tests.processing.samples import TOOL_CHAT, TOOLS, encoded, image, noise, shown, user, video
-from tests.tokenizer import ADDED_TOKENS, SPECIAL_TOKENS, TOKEN_IDS
+from tests.tokenizer import TOKEN_IDS
 
 MARKERS = SPECIAL_TOKENS + ADDED_TOKENS
 PICTURE = encoded(noise(64, 64))
