@@ -145,7 +145,8 @@ def _choose_shards(folder: Path, index: Path) -> list[Path]:
     present = {name for name in files if name.endswith(".safetensors") and not name.startswith(".")}
     if "model.safetensors" in present:
         return [folder / "model.safetensors"]
-    listed = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+    weight_map = read_json(index).get("weight_map") if index.exists() else None
+    listed = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
     names = listed if listed and listed <= present else present
     if not names and any(name.endswith(".gguf") for name in files):
         raise CheckpointError(f"{folder} holds a GGUF model. Use the safetensors release of the same model.")

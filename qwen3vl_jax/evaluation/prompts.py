@@ -1,19 +1,18 @@
 """Turns each benchmark's rows into samples, in VLMEvalKit's layout and in the hub's. The wording is Qwen's."""
 
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from string import ascii_uppercase
 from typing import Any
-
-from PIL import Image
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.answers import NUMBER
 from qwen3vl_jax.evaluation.rows import Row
 from qwen3vl_jax.evaluation.sample import Sample, answers, labels, options, pictures, question, user_message
-from qwen3vl_jax.processing.messages import Message, beside
+from qwen3vl_jax.processing.image import read_pages
+from qwen3vl_jax.processing.messages import Message, media_beside, normalise, refuse_unshown_media
 
 
 def multiple_choice(row: Row) -> Iterator[Sample]:
@@ -131,11 +130,10 @@ def _thousandths(row: Row, box: list[float]) -> list[float]:
         if row.text("width") and row.text("height"):
             size = int(float(row.text("width"))), int(float(row.text("height")))
         else:
-            source = pictures(row)[0]
-            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as picture:
-                size = picture.size
+            page = read_pages(pictures(row)[0])[0]
+            size = page.width, page.height
         return [1000 * value / side for value, side in zip(box, size * 2, strict=True)]
-    except (OSError, ValueError, IndexError, ArithmeticError):
+    except (InputError, ValueError, IndexError, ArithmeticError):
         raise InputError("Its picture's size is unknown. Mend the picture, or give its width and height.") from None
 
 
@@ -167,23 +165,11 @@ def conversation(row: Row) -> Iterator[Sample]:
     messages = row.get("messages")
     if not isinstance(messages, list):
         raise InputError('It needs "messages", a list such as [{"role": "user", "content": "Hello"}].')
-
-    def chat() -> list[Message]:
-        return [
-            {**each, "content": [beside(row.file.parent, p) if isinstance(p, dict) else p for p in each["content"]]}
-            if isinstance(each, dict) and isinstance(each.get("content"), list)
-            else each
-            for each in messages
-        ]
-
-    text, choices = _last_text(messages), options(row)
+    turns, parts = normalise(messages)
+    refuse_unshown_media(row.cells, parts)
+    last, choices = turns[-1]["content"], options(row)
+    text = last if isinstance(last, str) else "\n".join(part["text"] for part in last if "text" in part)
     if not choices and row.text("answer").strip() in (inline := _inline_options(text)[1]):
         choices = inline
+    chat = partial(media_beside, row.file.parent, messages)
     yield Sample(row, text, _right_letters(row, choices), choices, labels(row), chat=chat)
-
-
-def _last_text(messages: list[Any]) -> str:
-    content = messages[-1].get("content") if messages and isinstance(messages[-1], dict) else None
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    return "\n".join(text for text in texts if isinstance(text, str))

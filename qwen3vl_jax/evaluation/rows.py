@@ -3,13 +3,12 @@
 import ast
 import csv
 import glob
-import json
 import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import IO, Any
 
 import pyarrow
@@ -18,6 +17,7 @@ from pyarrow import parquet
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.index import Index
+from qwen3vl_jax.processing.lines import json_row, text_lines
 
 LONGEST_REFERENCE = 64
 """In VLMEvalKit's files, an `image` cell no longer than this is the index of the row that holds the picture."""
@@ -89,17 +89,13 @@ class Table:
             yield Row(self.file, f"row {number}", {_column(name): value for name, value in cells.items()})
 
     def _jsonl(self, stream: IO[bytes]) -> Iterator[Row]:
-        for number, line in enumerate(self._lines(stream), 1):
+        for number, line in enumerate(text_lines(stream, self.file), 1):
             if not line.strip():
                 continue
             try:
-                cells = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                fault = f"It is not valid JSON ({getattr(error, 'msg', error)}). Write one object a line."
-                yield Row(self.file, f"line {number}", {}, fault)
-                continue
-            cells = cells if isinstance(cells, dict) else {"messages": cells}
-            yield Row(self.file, f"line {number}", {_column(name): value for name, value in cells.items()})
+                yield Row(self.file, f"line {number}", {_column(name): cell for name, cell in json_row(line).items()})
+            except InputError as error:
+                yield Row(self.file, f"line {number}", {}, str(error))
 
     def _tsv(self, stream: IO[bytes]) -> Iterator[Row]:
         for _, row in self._placed_rows(stream):
@@ -123,7 +119,7 @@ class Table:
     def _records(self, stream: IO[bytes]) -> Iterator[tuple[int, int, list[str]]]:
         """The offset, line and cells of each record that is not blank. A quoted cell may span lines."""
         # Strict, or one stray quote would swallow the rows after it.
-        reader = csv.reader(self._lines(stream), delimiter="\t", strict=True)
+        reader = csv.reader(text_lines(stream, self.file), delimiter="\t", strict=True)
         offset, line = stream.tell(), 1
         try:
             for cells in reader:
@@ -135,13 +131,6 @@ class Table:
                 f"{self.file}, line {line}: {str(error)!r}. End lines with a line feed, and put a cell that has quotes "
                 "in quotes, with its own doubled."
             ) from None
-
-    def _lines(self, stream: IO[bytes]) -> Iterator[str]:
-        for number, line in enumerate(iter(stream.readline, b""), 1):
-            try:
-                yield line.decode("utf-8-sig").replace("\r\n", "\n")
-            except UnicodeDecodeError:
-                raise InputError(f"{self.file}, line {number}: it is not UTF-8. Save the file as UTF-8.") from None
 
     @cached_property
     def _pictures(self) -> Index:
@@ -186,6 +175,7 @@ def matching(folder: Path, pattern: str) -> list[Path]:
         raise InputError(f"Cannot list {folder / pattern} ({error}). Check the path and your access.") from None
 
 
+@lru_cache(1024)
 def _column(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 

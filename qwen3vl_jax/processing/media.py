@@ -11,7 +11,7 @@ from PIL import Image
 
 from qwen3vl_jax.config import VisionConfig
 from qwen3vl_jax.errors import InputError, SetupError
-from qwen3vl_jax.processing.image import Picture
+from qwen3vl_jax.processing.image import Picture, read_pages
 from qwen3vl_jax.processing.messages import MediaPart
 from qwen3vl_jax.processing.options import Kind, MediaOptions
 from qwen3vl_jax.processing.patches import to_patches
@@ -33,20 +33,24 @@ class MediaPlan:
     """Of each block of a clip, in seconds."""
 
 
-def plan_media(part: MediaPart, options: MediaOptions, vision: VisionConfig, fetch: Fetch | None) -> MediaPlan:
+def plan_media(part: MediaPart, options: MediaOptions, vision: VisionConfig, fetch: Fetch | None) -> list[MediaPlan]:
+    """One plan, or one for each page of a document."""
     if part.pixel_cap:
         budget = options.max_image_pixels if part.kind == "image" else options.max_pixels
         options = options.overridden_by(MediaOptions(max_pixels=min(part.pixel_cap, budget or part.pixel_cap)))
     options = options.overridden_by(part.options)
     with named(part.name):
         if part.kind == "image":
-            picture = Picture(part.source, fetch)
-            grid = image_grid(picture.height, picture.width, options, vision)
-            return MediaPlan("image", part.name, grid, lambda: [picture.decode()])
+            return [_plan_picture(page, part.name, options, vision) for page in read_pages(part.source, fetch)]
         measure = _measure_frames if part.is_frame_list else _measure_clip
         height, width, times, frames = measure(part, options, fetch)
         grid = video_grid(len(times), height, width, options, vision)
-        return MediaPlan("video", part.name, grid, frames, block_times(times, vision.temporal_patch_size))
+        return [MediaPlan("video", part.name, grid, frames, block_times(times, vision.temporal_patch_size))]
+
+
+def _plan_picture(picture: Picture, name: str, options: MediaOptions, vision: VisionConfig) -> MediaPlan:
+    grid = image_grid(picture.height, picture.width, options, vision)
+    return MediaPlan("image", name, grid, lambda: [picture.decode()])
 
 
 _Measured = tuple[int, int, Float[np.ndarray, " sampled"], Callable[[], Iterable[Image.Image]]]
@@ -72,7 +76,7 @@ def _measure_frames(part: MediaPart, options: MediaOptions, fetch: Fetch | None)
     pictures = []
     for name, source in zip(names, sources, strict=True):
         with named(name):
-            pictures.append(Picture(source, fetch))
+            pictures.append(read_pages(source, fetch)[0])
 
     def frames() -> Iterable[Image.Image]:
         for name, picture in zip(names, pictures, strict=True):

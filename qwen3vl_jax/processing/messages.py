@@ -1,8 +1,8 @@
 """Brings Qwen's and OpenAI's message forms to the one that the template renders, and takes the media out."""
 
-import json
 import os
 import pathlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from typing import Any
 
 from etils.epath import Path
 
+from qwen3vl_jax.config import load_json
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing.options import Kind, MediaOptions
 from qwen3vl_jax.processing.sources import describe, named
@@ -56,11 +57,11 @@ def _fields(value: Any) -> dict[str, Any]:
     value = value.model_dump() if hasattr(value, "model_dump") else value
     if not isinstance(value, Mapping):
         raise InputError(f"Expected a JSON object, not {value!r:.80}.")
-    return {key: item for key, item in value.items() if item is not None}
+    return {str(key).lower(): item for key, item in value.items() if item is not None}
 
 
 def _turn(message: dict[str, Any], media: list[MediaPart]) -> Message:
-    role = _ROLES.get(str(message.get("role")))
+    role = _ROLES.get(str(message.get("role")).strip().lower())
     if role is None:
         raise InputError(f"Its role is {message.get('role')!r:.40}. Use one of {', '.join(_ROLES)}.")
     for key in ("function_call", "audio", "image", "images", "video", "videos", "image_url", "video_url"):
@@ -95,7 +96,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 def _part(raw: Any, role: str, media: list[MediaPart]) -> dict[str, str]:
     part = {"text": raw} if isinstance(raw, str) else _fields(raw)
-    form = str(part.get("type") or next((key for key in _KINDS if key in part), "text"))
+    form = str(part.get("type") or next((key for key in _KINDS if key in part), "text")).strip().lower()
     if form in ("text", "refusal"):
         if not isinstance(part.get(form), str) or any(key in part for key in _KINDS):
             raise InputError(f"A text part must have a string as its {form}, and no media: {raw!r:.80}.")
@@ -138,29 +139,42 @@ def media_part(kind: Kind, part: Mapping[str, Any], number: int) -> MediaPart:
 
 def read_messages(path: str | os.PathLike[str]) -> list[Message]:
     """A JSON list of messages. A relative media path is looked for beside the file, then in the working directory."""
-    file = Path(path)
-    try:
-        messages = json.loads(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror or error}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON: {error}.") from None
+    file = Path(path).expanduser()
+    messages = load_json(file, InputError)
     with named(str(file)):
         normalise(messages)
-    for message in messages:
-        if isinstance(message.get("content"), list):
-            message["content"] = [beside(file.parent, p) if isinstance(p, dict) else p for p in message["content"]]
-    return messages
+    return media_beside(file.parent, messages)
+
+
+def media_beside(folder: Path, messages: Sequence[Any]) -> list[Message]:
+    """Messages that `normalise` accepts, with `beside` applied to their media."""
+    turns = [_fields(message) for message in messages]
+    for turn in turns:
+        if isinstance(turn.get("content"), list):
+            turn["content"] = [part if isinstance(part, str) else beside(folder, part) for part in turn["content"]]
+    return turns
 
 
 def beside(folder: Path, value: Any) -> Any:
     """A source or a message's part, with its relative paths moved into the folder if the files are there."""
     if isinstance(value, dict):
-        return {key: beside(folder, item) if key in _SOURCE_KEYS else item for key, item in value.items()}
+        return {key: beside(folder, item) if key.lower() in _SOURCE_KEYS else item for key, item in value.items()}
     if isinstance(value, list):
         return [beside(folder, item) for item in value]
-    if isinstance(value, str) and "://" not in value and not pathlib.Path(value).is_absolute():
+    if not isinstance(value, str) or "://" in value or value.startswith("data:") or pathlib.Path(value).is_absolute():
+        return value
+    # Windows writes backslashes, and macOS may store an accent apart from its letter.
+    portable = value.replace("\\", "/")
+    for name in dict.fromkeys([value, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]):
         with suppress(OSError, ValueError):
-            if not value.startswith("data:") and (folder / value).exists():
-                return str(folder / value)
+            if (folder / name).exists():
+                return str(folder / name)
     return value
+
+
+def refuse_unshown_media(row: Mapping[str, Any], parts: Sequence[MediaPart]) -> None:
+    """Some data sets list a row's media beside its messages, and the model would be asked without it."""
+    if not parts and (key := next(filter(row.get, ("image", "images", "video", "videos")), None)):
+        raise InputError(
+            f'Its {key!r} is not read beside "messages". Put each in a content, as {{"type": "image", "image": PATH}}.'
+        )

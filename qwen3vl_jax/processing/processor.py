@@ -23,6 +23,9 @@ from qwen3vl_jax.processing.sources import Fetch
 from qwen3vl_jax.processing.template import ChatTemplate
 from qwen3vl_jax.processing.tokenizer import Tokenizer
 
+_Item = list[MediaPlan]
+"""What one placeholder stands for: a clip, a picture, or the pages of a document."""
+
 
 class Processor:
     """It keeps nothing from one call to the next, so any number of threads may share one."""
@@ -37,7 +40,11 @@ class Processor:
     @staticmethod
     def from_folder(folder: Path | str) -> "Processor":
         config = Config.from_folder(folder)
-        return Processor(config, Tokenizer.from_folder(folder), ProcessorSettings.from_folder(folder, config.vision))
+        tokenizer, settings = Tokenizer.from_folder(folder), ProcessorSettings.from_folder(folder, config.vision)
+        try:
+            return Processor(config, tokenizer, settings)
+        except CheckpointError as error:
+            raise CheckpointError(f"{folder}: {error}") from None
 
     @property
     def max_image_tokens(self) -> int:
@@ -68,8 +75,8 @@ class Processor:
                     f"The chat template wrote {written} {kind} placeholders (token {pad}) for {given} {kind}s. "
                     "Use the template and tokenizer that belong to this config.json."
                 )
-        plans = self._plan(parts, options, fetch, max_tokens)
-        return self._finish(self._expand(pieces, plans), plans, max_tokens)
+        items = self._plan(parts, options, fetch, max_tokens)
+        return self._finish(self._expand(pieces, items), items, max_tokens)
 
     def from_token_ids(
         self,
@@ -88,13 +95,13 @@ class Processor:
             for kind, items in zip(self._pads, (images, videos), strict=True)
             for index, item in enumerate(items)
         ]
-        plans = self._plan(parts, options, fetch, max_tokens)
-        unexpanded: list[MediaPlan] = []
+        items = self._plan(parts, options, fetch, max_tokens)
+        unexpanded: list[_Item] = []
         for kind, pad in self._pads.items():
-            of_kind = [plan for plan in plans if plan.kind == kind]
-            if len(of_kind) == np.count_nonzero(ids == pad) != sum(self._tokens(plan.grid_thw) for plan in of_kind):
+            of_kind = [item for item in items if item[0].kind == kind]
+            if len(of_kind) == np.count_nonzero(ids == pad) != sum(map(self._item_tokens, of_kind)):
                 unexpanded += of_kind
-        return self._finish(self._expand(ids.tolist(), unexpanded) if unexpanded else ids, plans, max_tokens)
+        return self._finish(self._expand(ids.tolist(), unexpanded) if unexpanded else ids, items, max_tokens)
 
     def count_image_tokens(self, height: int, width: int, options: MediaOptions | None = None) -> int:
         """Vision tokens, without the two markers around them."""
@@ -125,6 +132,9 @@ class Processor:
     def _tokens(self, grid_thw: tuple[int, int, int]) -> int:
         return math.prod(grid_thw) // self.config.vision.merge_size**2
 
+    def _item_tokens(self, item: _Item) -> int:
+        return sum(self._tokens(plan.grid_thw) for plan in item)
+
     def _checked(self, token_ids: Sequence[int] | np.ndarray) -> Int32[np.ndarray, " tokens"]:
         limit = self.config.text.vocab_size
         values = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
@@ -137,24 +147,25 @@ class Processor:
 
     def _plan(
         self, parts: list[MediaPart], options: MediaOptions | None, fetch: Fetch | None, max_tokens: int | None
-    ) -> list[MediaPlan]:
+    ) -> list[_Item]:
         options = self._defaults.overridden_by(options)
-        plans, tokens = [], 0
+        items, tokens = [], 0
         for part in parts:
-            plans.append(plan_media(part, options, self.config.vision, fetch))
-            tokens += self._tokens(plans[-1].grid_thw)
-            if max_tokens is not None and tokens > max_tokens and len(plans) < len(parts):
+            items.append(plan_media(part, options, self.config.vision, fetch))
+            tokens += self._item_tokens(items[-1])
+            if max_tokens is not None and tokens > max_tokens and len(items) < len(parts):
                 raise InputError(
-                    f"The first {len(plans)} of the prompt's {len(parts)} pictures and clips take {tokens} tokens, "
+                    f"The first {len(items)} of the prompt's {len(parts)} pictures and clips take {tokens} tokens, "
                     f"but at most {max_tokens} fit. Send fewer, or lower max_pixels or fps."
                 )
-        return plans
+        return items
 
-    def _expand(self, pieces: Sequence[int | str], plans: list[MediaPlan]) -> Int32[np.ndarray, " tokens"]:
-        """Token ids, with each plan's blocks in place of its placeholder."""
+    def _expand(self, pieces: Sequence[int | str], items: list[_Item]) -> Int32[np.ndarray, " tokens"]:
+        """Token ids, with each item's blocks in place of its placeholder."""
         start, end = self.config.vision_start_token_id, self.config.vision_end_token_id
-        waiting: dict[int | str, Iterator[MediaPlan]] = {
-            self._pads[kind]: iter([plan for plan in plans if plan.kind == kind]) for kind in {p.kind for p in plans}
+        waiting: dict[int | str, Iterator[_Item]] = {
+            self._pads[kind]: iter([item for item in items if item[0].kind == kind])
+            for kind in {item[0].kind for item in items}
         }
         expanded: list[int | str] = []
         numbered = enumerate(pieces)
@@ -162,10 +173,12 @@ class Processor:
             if piece not in waiting:
                 expanded.append(piece)
                 continue
-            plan = next(waiting[piece])
+            plan, *later_pages = next(waiting[piece])
             block = [piece] * (self._tokens(plan.grid_thw) // plan.grid_thw[0])
             if plan.kind == "image":
                 expanded += block
+                for page in later_pages:
+                    expanded += [end, start, *[piece] * self._tokens(page.grid_thw)]
                 continue
             # Each block of a clip has its own markers, which replace the template's pair.
             if list(pieces[max(index - 1, 0) : index + 2]) == [start, piece, end]:
@@ -181,9 +194,10 @@ class Processor:
             ids += self.tokenizer.encode_plain("".join(map(str, group))) if is_text else group
         return np.array(ids, np.int32)
 
-    def _finish(self, ids: Int32[np.ndarray, " tokens"], plans: list[MediaPlan], max_tokens: int | None) -> Prompt:
+    def _finish(self, ids: Int32[np.ndarray, " tokens"], items: list[_Item], max_tokens: int | None) -> Prompt:
+        plans = [plan for item in items for plan in item]
         if max_tokens is not None and len(ids) > max_tokens:
-            vision = sum(self._tokens(plan.grid_thw) for plan in plans)
+            vision = sum(map(self._item_tokens, items))
             advice = f"{vision} are pictures and clips: lower max_pixels or fps." if plans else "Shorten it."
             raise InputError(f"The prompt has {len(ids)} tokens, but at most {max_tokens} fit. {advice}")
         grids = {kind: [plan.grid_thw for plan in plans if plan.kind == kind] for kind in self._pads}

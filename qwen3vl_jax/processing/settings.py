@@ -1,12 +1,14 @@
 """What a checkpoint's folder says about preprocessing: its template, default budgets and normalisation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from etils.epath import Path
 
-from qwen3vl_jax.config import VisionConfig, read_json
+from qwen3vl_jax.config import VisionConfig, read_json, read_text
 from qwen3vl_jax.errors import CheckpointError, InputError
 from qwen3vl_jax.processing.options import Kind, MediaOptions
 
@@ -33,15 +35,13 @@ class ProcessorSettings:
     def from_folder(folder: Path | str, vision: VisionConfig) -> "ProcessorSettings":
         folder = Path(folder)
         combined = _optional_json(folder / "processor_config.json")
-        image = combined.get("image_processor") or read_json(folder / "preprocessor_config.json")
-        video = combined.get("video_processor") or _optional_json(folder / "video_preprocessor_config.json")
-        try:
-            mean, std = (_per_channel(image.get(name, 0.5)) for name in ("image_mean", "image_std"))
-            for raw in (image, video):
-                _check(raw, vision, mean, std)
-            options = _options(image, "image").overridden_by(_options(video, "video"))
-        except (InputError, TypeError, ValueError, AttributeError) as error:
-            raise CheckpointError(f"The preprocessor settings in {folder} are unusable: {error}") from None
+        with _section(folder, combined, "image") as raw:
+            mean, std = (_per_channel(raw, name) for name in ("image_mean", "image_std"))
+            _check(raw, vision, mean, std)
+            options = _options(raw, "image")
+        with _section(folder, combined, "video") as raw:
+            _check(raw, vision, mean, std)
+            options = options.overridden_by(_options(raw, "video"))
         template = combined.get("chat_template") or _read_template(folder)
         return ProcessorSettings(template, RELEASED_OPTIONS.overridden_by(options), mean, std)
 
@@ -50,9 +50,25 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _per_channel(value: Any) -> tuple[float, float, float]:
-    red, green, blue = np.broadcast_to(np.asarray(value, float), 3).tolist()
-    return red, green, blue
+@contextmanager
+def _section(folder: Path, combined: dict[str, Any], kind: Kind) -> Iterator[dict[str, Any]]:
+    """The settings of pictures or of clips. An InputError about them gets the name of their file."""
+    path, raw = folder / "processor_config.json", combined.get(f"{kind}_processor")
+    if not (raw and isinstance(raw, dict)):
+        path = folder / ("preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json")
+        raw = read_json(path) if kind == "image" else _optional_json(path)
+    try:
+        yield raw
+    except InputError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+
+
+def _per_channel(raw: dict[str, Any], name: str) -> tuple[float, float, float]:
+    with suppress(TypeError, ValueError):
+        red, green, blue = values = np.broadcast_to(np.asarray(raw.get(name, 0.5), float), 3).tolist()
+        if np.isfinite(values).all():
+            return red, green, blue
+    raise InputError(f"{name} must be one number or three, not {raw[name]!r:.80}.")
 
 
 def _check(raw: dict[str, Any], vision: VisionConfig, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
@@ -63,8 +79,8 @@ def _check(raw: dict[str, Any], vision: VisionConfig, mean: tuple[float, ...], s
         **{"image_mean": mean, "image_std": std},
     }
     for name, value in expected.items():
-        if raw.get(name) is not None and not np.allclose(raw[name], value):
-            raise ValueError(f"{name} is {raw[name]}, but this checkpoint needs {value}.")
+        if raw.get(name) is not None and not np.allclose(_per_channel(raw, name), value):
+            raise InputError(f"{name} is {raw[name]}, but this checkpoint needs {value}.")
 
 
 def _options(raw: dict[str, Any], kind: Kind) -> MediaOptions:
@@ -81,10 +97,7 @@ def _read_template(folder: Path) -> str:
     if template := _optional_json(folder / "chat_template.json").get("chat_template"):
         return template
     if (path := folder / "chat_template.jinja").exists():
-        try:
-            return path.read_bytes().decode()
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"Cannot read {path}: {error}.") from None
+        return read_text(path)
     if template := _optional_json(folder / "tokenizer_config.json").get("chat_template"):
         return template
     raise CheckpointError(f"{folder} has no chat template. Copy chat_template.json from the released checkpoint.")

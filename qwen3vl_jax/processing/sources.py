@@ -38,6 +38,10 @@ class File:
         except (OSError, ValueError) as error:
             raise InputError(f"{getattr(error, 'strerror', error)}. Check the path.") from None
 
+    def head(self, count: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(count)
+
     @property
     def size(self) -> int:
         with self.open() as stream:

@@ -1,6 +1,7 @@
 """Renders the checkpoint's chat template, so that only the template's own markers become tokens."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -25,9 +26,11 @@ class ChatTemplate:
         environment.filters["tojson"] = lambda value, **layout: json.dumps(value, **{"ensure_ascii": False, **layout})
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
-            self._template = environment.from_string(source)
+            # Blank lines that an editor leaves after the last tag would end every prompt.
+            self._template = environment.from_string(re.sub(r"(?<=[%}#]})\s+\Z", "", source))
         except (jinja2.TemplateError, TypeError) as error:
-            raise CheckpointError(f"The chat template is broken ({error}). Restore the checkpoint's own.") from None
+            fault = f"line {error.lineno}: {error}" if isinstance(error, jinja2.TemplateSyntaxError) else error
+            raise CheckpointError(f"The chat template is broken ({fault}). Restore the checkpoint's own.") from None
         self._tokenizer = tokenizer
 
     def render(

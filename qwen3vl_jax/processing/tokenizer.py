@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import tokenizers
 from etils.epath import Path
 
+from qwen3vl_jax.config import read_text
 from qwen3vl_jax.errors import CheckpointError, InputError
 
 # Put inside a marker, this keeps it from matching. It is half a surrogate pair, so no valid text holds it.
@@ -43,8 +44,8 @@ class Tokenizer:
     def from_folder(folder: Path | str) -> "Tokenizer":
         path = Path(folder) / "tokenizer.json"
         try:
-            backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-        except (OSError, ValueError) as error:
+            backend = tokenizers.Tokenizer.from_buffer(read_text(path).encode())
+        except ValueError as error:
             raise CheckpointError(f"Cannot read {path}: {error}. Restore the checkpoint's own file.") from None
         return Tokenizer(backend)
 

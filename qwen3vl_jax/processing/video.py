@@ -2,6 +2,7 @@
 
 import itertools
 from array import array
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -17,7 +18,7 @@ from PIL import Image
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import limits
-from qwen3vl_jax.processing.image import check_pixels, load_image
+from qwen3vl_jax.processing.image import HEIF_BRANDS, check_pixels, load_image
 from qwen3vl_jax.processing.sources import File
 
 # These containers store when each packet is shown, so their frames can be listed without decoding them.
@@ -39,8 +40,12 @@ class Clip:
 
     def __init__(self, file: File) -> None:
         self._file = file
+        # FFmpeg would give one tile of the photo.
+        if file.head(12)[8:] in (*HEIF_BRANDS, b"avif"):
+            raise InputError("It is a photo, not a clip. Give it as an image.")
         _check_matroska_length(file)
         with self._open() as stream:
+            _check_count(stream.frames)
             first = next(_decode(stream, _packets(stream)), None)
             if first is None:
                 raise InputError("The clip has no frames. Save or download it again.")
@@ -92,14 +97,17 @@ class Clip:
                 av.open(data, "r", container_options=_CONTAINER_OPTIONS, **_ANY_METADATA) as container,
             ):
                 streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-                if not streams or streams[0].codec_context is None:
-                    raise InputError("It has no video track, or a damaged one. Save it as H.264 in MP4.")
-                stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default))
+                if not streams and container.streams.audio:
+                    raise InputError("It has no video track, and the model hears no sound. Give a clip.")
+                stream = max(streams, key=lambda s: bool(s.disposition & Disposition.default), default=None)
+                if stream is None or stream.codec_context is None:
+                    raise InputError("Its video track is missing or damaged. Save it as H.264 in MP4.")
                 check_pixels(stream.codec_context.width, stream.codec_context.height)
                 stream.codec_context.options = {"max_pixels": str(limits.MAX_PIXELS)}
                 yield stream
         except (av.FFmpegError, OSError) as error:
-            raise InputError(f"It is damaged, or not a clip ({error.strerror}). Save it again as MP4.") from None
+            advice = "Save it again as MP4, or give a picture as an image. The model hears no sound."
+            raise InputError(f"It is damaged, or not a clip ({error.strerror}). {advice}") from None
 
     def _list_packets(self, first_shown: int) -> None:
         stamps, keyframes, shown = array("q"), array("b"), array("b")
@@ -117,6 +125,9 @@ class Clip:
         self._timed = len(self._shown) > 0 and len(np.unique(self._stamps)) == len(stamps)
 
     def _list_frames(self) -> None:
+        with self._open() as stream:
+            # A clip that is too long or cut short is refused before hours of decoding.
+            deque(_packets(stream), maxlen=0)
         with self._open() as stream:
             stream.codec_context.thread_type = "AUTO"
             frames = _decode(stream, _packets(stream))
@@ -164,8 +175,7 @@ class Clip:
 
 def _check_matroska_length(file: File) -> None:
     """FFmpeg takes a Matroska or WebM file that is cut short for a shorter clip, and only logs a warning."""
-    with file.open() as stream:
-        header, _, rest = stream.read(128).partition(b"\x18\x53\x80\x67")
+    header, _, rest = file.head(128).partition(b"\x18\x53\x80\x67")
     if header.startswith(b"\x1a\x45\xdf\xa3") and rest:
         # The segment's length takes one byte for each bit up to its first 1. A live recording leaves all bits set.
         width = 9 - rest[0].bit_length()
@@ -175,10 +185,14 @@ def _check_matroska_length(file: File) -> None:
             raise InputError("The clip is damaged or cut short. Save or download it again.")
 
 
+def _check_count(frames: int) -> None:
+    if frames > limits.MAX_SOURCE_FRAMES:
+        raise InputError(f"It is over the limit of {limits.MAX_SOURCE_FRAMES:,} frames. Cut it into parts.")
+
+
 def _packets(stream: VideoStream) -> Iterator[av.Packet]:
     for count, packet in enumerate(cast(InputContainer, stream.container).demux(stream)):
-        if count > limits.MAX_SOURCE_FRAMES:
-            raise InputError(f"It is over the limit of {limits.MAX_SOURCE_FRAMES:,} frames. Cut it into parts.")
+        _check_count(count)
         # A transport stream is made to be cut and joined, and each seam is flagged.
         if packet.is_corrupt and stream.container.format.name != "mpegts":
             raise InputError("The clip is damaged or cut short. Save or download it again.")

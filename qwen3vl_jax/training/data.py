@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
 from etils.epath import Path
@@ -12,7 +12,8 @@ from jaxtyping import Bool
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import MediaOptions, Processor, Prompt, Tokenizer
-from qwen3vl_jax.processing.messages import beside, normalise
+from qwen3vl_jax.processing.lines import json_row, text_lines
+from qwen3vl_jax.processing.messages import media_beside, normalise, refuse_unshown_media
 from qwen3vl_jax.processing.sources import named
 
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -28,18 +29,22 @@ class Conversations:
     """Every row's form is checked at once. Only where each begins is kept, and media is read when it is asked for."""
 
     def __init__(self, path: str, processor: Processor, options: MediaOptions | None, max_tokens: int) -> None:
-        self.path, self._processor, self._options, self._max_tokens = Path(path), processor, options, max_tokens
+        self.path, self._processor, self._options, self._max_tokens = (
+            Path(path).expanduser(),
+            processor,
+            options,
+            max_tokens,
+        )
         self._rows: list[tuple[int, int]] = []
         digest, offset = hashlib.sha256(), 0
         try:
             with self.path.open("rb") as file:
-                lines: Any = file
-                for number, line in enumerate(lines, 1):
-                    if line.strip(b" \t\r\n\xef\xbb\xbf"):
+                for number, line in enumerate(text_lines(cast(IO[bytes], file), self.path), 1):
+                    if line.strip():
                         with named(f"{self.path}, line {number}"):
                             digest.update(json.dumps(_parse(line)).encode())
                         self._rows.append((number, offset))
-                    offset += len(line)
+                    offset = file.tell()
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from None
         if not self._rows:
@@ -53,12 +58,8 @@ class Conversations:
         number, offset = self._rows[index]
         with self.path.open("rb") as file, named(f"{self.path}, line {number}"):
             file.seek(offset)
-            messages, tools = _parse(file.readline())
-            for turn in messages:
-                if isinstance(turn.get("content"), list):
-                    turn["content"] = [
-                        beside(self.path.parent, p) if isinstance(p, dict) else p for p in turn["content"]
-                    ]
+            messages, tools = _parse(next(text_lines(cast(IO[bytes], file), self.path)))
+            messages = media_beside(self.path.parent, messages)
             prompt = self._processor(
                 messages, tools=tools, add_generation_prompt=False, options=self._options, max_tokens=self._max_tokens
             )
@@ -77,16 +78,14 @@ def assistant_tokens(ids: np.ndarray, tokenizer: Tokenizer) -> Bool[np.ndarray, 
     return learnt
 
 
-def _parse(line: Any) -> tuple[list[Any], Any]:
-    try:
-        row = json.loads(line)
-    except ValueError as error:
-        raise InputError(f"This is not valid JSON ({error}). Put each conversation on one line.") from None
-    row = {key.lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+def _parse(line: str) -> tuple[list[Any], Any]:
+    row = json_row(line)
     if "messages" not in row and "conversations" not in row:
         raise InputError('A row must be one JSON object with "messages" or "conversations".')
     messages = row["messages"] if "messages" in row else _from_conversations(row)
-    if not any(turn["role"] == "assistant" for turn in normalise(messages)[0]):
+    turns, parts = normalise(messages)
+    refuse_unshown_media(row, parts)
+    if not any(turn["role"] == "assistant" for turn in turns):
         raise InputError("It has no assistant turn, so there is nothing to learn.")
     return messages, row.get("tools")
 
@@ -96,13 +95,14 @@ def _from_conversations(row: dict[str, Any]) -> list[Any]:
     given = {kind: row.get(kind) or row.get(f"{kind}s") or [] for kind in ("image", "video")}
     unused = {kind: list(media) if isinstance(media, list) else [media] for kind, media in given.items()}
     messages = []
-    for turn in row["conversations"] if isinstance(row["conversations"], list) else [None]:
-        if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("from", "value"))):
+    for raw in row["conversations"] if isinstance(row["conversations"], list) else [None]:
+        turn = {key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else {}
+        if not all(isinstance(turn.get(key), str) for key in ("from", "value")):
             raise InputError('"conversations" must list turns that each have "from" and "value".')
-        role, parts = _ROLES.get(turn["from"].lower(), turn["from"].lower()), []
-        for index, piece in enumerate(
-            re.split("<(image|video)>", turn["value"]) if role == "user" else [turn["value"]]
-        ):
+        speaker, parts = turn["from"].strip().lower(), []
+        role = _ROLES.get(speaker, speaker)
+        pieces = re.split("<(image|video)>", turn["value"]) if role == "user" else [turn["value"]]
+        for index, piece in enumerate(pieces):
             if index % 2 and not unused[piece]:
                 raise InputError(f"It has more <{piece}> tags than {piece}s.")
             if index % 2:

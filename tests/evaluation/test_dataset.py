@@ -69,6 +69,12 @@ def test_a_file_as_users_save_it_reads_as_the_clean_one(tmp_path, suffix, change
         ("a.tsv", b"index\tquestion\n", "holds no samples"),
         ("a.jsonl", b"{nothing}\n", r"a\.jsonl, line 1: It is not valid JSON"),
         ("a.jsonl", b'{"messages": "Hello"}\n', r"No row suits .*line 1"),
+        (
+            "a.jsonl",
+            b'{"image": "a.png", "messages": [{"role": "user", "content": "?"}]}',
+            "line 1: Its 'image' is not",
+        ),
+        ("a.tsv", "index\tquestion\n".encode("utf-16"), r"a\.tsv, line 1: it is not UTF-8"),
         ("a.parquet", b"PAR1", r"Cannot read .*a\.parquet"),
         ("a.xlsx", b"", "is not a .tsv, .parquet or .jsonl file"),
         ("a.tsv", None, r"Cannot read .*a\.tsv: No such file"),
@@ -98,6 +104,12 @@ def test_a_conversations_media_is_found_beside_its_file_and_its_text_is_left_alo
         {"type": "image_url", "image_url": {"url": str(tmp_path / "cat.png")}},
         "cat.png",
     ]
+
+
+def test_a_parquet_file_may_have_other_letter_case_and_relative_paths(tmp_path):
+    (tmp_path / "mon café.png").write_bytes(png())
+    (sample,) = dataset(tmp_path / "été 1.parquet", [{"Question ": "What?", "IMAGE": {"path": "mon café.png"}}])
+    assert (sample.prompt.split("\n")[0], shown(sample)) == ("What?", [str(tmp_path / "mon café.png")])
 
 
 def test_a_pattern_reads_a_splits_files_in_order_and_the_limit_spans_them(tmp_path):

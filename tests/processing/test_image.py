@@ -1,15 +1,17 @@
 import io
+import itertools
 import struct
+import sys
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, TiffImagePlugin
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import limits, load_image
-from qwen3vl_jax.processing.image import Picture
-from tests.processing.samples import encoded, image, noise, quarter_colours, quarters, user
+from qwen3vl_jax.processing.image import read_pages
+from tests.processing.samples import encoded, image, noise, quarter_colours, quarters, shown, user
 
 # How a camera stores an upright scene under each value of the orientation tag.
 STORED = {
@@ -45,7 +47,7 @@ def test_the_orientation_tag_is_applied_once(form, orientation):
     settings = {} if form == "TIFF" else {"quality": 95}
     data = encoded(STORED[orientation](quarters()), form, exif=orientation_tag(orientation), **settings)
     for source in (data, Image.open(io.BytesIO(data)), load_image(data)):
-        picture = Picture(source)
+        (picture,) = read_pages(source)
         assert (picture.width, picture.height) == picture.decode().size == (96, 64)
         assert np.abs(quarter_colours(picture.decode()) - quarter_colours(quarters())).max() <= 4
 
@@ -53,7 +55,7 @@ def test_the_orientation_tag_is_applied_once(form, orientation):
 def test_an_orientation_after_the_pixels_of_a_png_is_applied():
     data = encoded(STORED[6](quarters()))
     data = data[:-12] + png_chunk(b"eXIf", orientation_tag(6).tobytes()[6:]) + data[-12:]
-    assert (Picture(data).width, Picture(data).height) == (96, 64)
+    assert [(page.width, page.height) for page in read_pages(data)] == [(96, 64)]
     assert np.array_equal(load_image(data), quarters())
 
 
@@ -103,6 +105,106 @@ def test_an_animation_shows_its_first_frame():
     assert np.array_equal(load_image(data), quarters())
 
 
+def test_a_cameras_second_picture_is_not_a_page():
+    (picture,) = read_pages(encoded(quarters(), "MPO", save_all=True, append_images=[Image.new("RGB", (48, 32))]))
+    assert np.abs(quarter_colours(picture.decode()) - quarter_colours(quarters())).max() <= 4
+
+
+def scan(*pages):
+    """Each page comes with its own settings."""
+    with TiffImagePlugin.AppendingTiffWriter(stream := io.BytesIO()) as writer:
+        for page, settings in pages:
+            page.save(writer, "TIFF", **settings)
+            writer.newFrame()
+    return stream.getvalue()
+
+
+def test_each_page_of_a_scan_is_a_picture_and_a_thumbnail_is_none(processor):
+    first, second = Image.fromarray(noise(64, 96)), Image.fromarray(noise(128, 64)[..., 0] > 128)
+    turned = first.transpose(Image.Transpose.ROTATE_90)
+    data = scan(
+        (first, {}),
+        (first.resize((12, 8)), {"tiffinfo": {254: 1}}),
+        (second, {"compression": "group4"}),
+        (turned, {"tiffinfo": {274: 6}}),
+    )
+    expected = processor([user(*map(image, (first, second, first)), "Read it")])
+    one_placeholder = processor.tokenizer.encode(shown(processor, processor([user(image(first), "Read it")])))
+    one_placeholder = [token for token, _ in itertools.groupby(one_placeholder)]
+    assert len(processor.from_token_ids(one_placeholder, [data]).media) == 3
+    prompt = processor([user(image(data), "Read it")])
+    assert np.array_equal(prompt.token_ids, expected.token_ids) and np.array_equal(prompt.positions, expected.positions)
+    assert [item.key for item in prompt.media] == [item.key for item in expected.media]
+
+
+def test_a_fax_is_stretched_to_the_shape_of_its_paper():
+    (page,) = read_pages(scan((Image.new("1", (204, 98)), {"compression": "group3", "dpi": (204, 98)})))
+    assert (page.width, page.height) == page.decode().size == (204, 204)
+
+
+def test_the_preview_of_a_raw_photo_is_not_taken_for_the_photo():
+    with pytest.raises(InputError, match="rawpy"):
+        load_image(scan((Image.new("RGB", (16, 12)), {"tiffinfo": {254: 1}})))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_PAGES", 2), ("MAX_DOCUMENT_PIXELS", 128)])
+def test_too_long_a_document_is_refused(monkeypatch, limit, value):
+    monkeypatch.setattr(limits, limit, value)
+    page = Image.new("L", (8, 8)), {}
+    assert len(read_pages(scan(page, page))) == 2
+    with pytest.raises(InputError, match="Cut it into parts"):
+        read_pages(scan(page, page, page))
+
+
+@pytest.mark.parametrize(
+    ("head", "module", "package"),
+    [
+        (b"\0\0\0\x18ftypheic", "pillow_heif", "pillow-heif"),
+        (b"%PDF-1.7\n", "pypdfium2", "pypdfium2"),
+        (b"\xff\x0a", "pillow_jxl", "pillow-jxl-plugin"),
+    ],
+)
+def test_a_format_that_needs_a_package_names_it(monkeypatch, head, module, package):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=f"pip install {package}$"):
+        load_image(head + bytes(64))
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 7])
+def test_a_tiled_heic_photo_is_whole_and_upright(orientation):
+    heif = pytest.importorskip("pillow_heif")
+    stored = Image.fromarray(STORED[orientation](quarters(128, 192)))
+    exif = orientation_tag(orientation).tobytes()
+    heif.from_pillow(stored).save(data := io.BytesIO(), quality=95, exif=exif, tile_size=64)
+    assert b"grid" in data.getvalue()
+    with pytest.raises(InputError, match="damaged"):
+        load_image(data.getvalue()[:-100])
+    (picture,) = read_pages(data.getvalue())
+    assert (picture.width, picture.height) == picture.decode().size == (192, 128)
+    assert np.abs(quarter_colours(picture.decode()) - quarter_colours(quarters())).max() <= 4
+
+
+def test_jpeg_xl_is_read_once_its_plugin_is_installed():
+    pytest.importorskip("pillow_jxl")
+    assert np.array_equal(load_image(encoded(quarters(), "JXL", lossless=True)), quarters())
+
+
+def test_the_clip_of_a_live_photo_is_not_a_damaged_picture():
+    with pytest.raises(InputError, match="Give a clip as a video"):
+        load_image(b"\0\0\0\x14ftypqt  " + bytes(64))
+
+
+def test_a_pdf_gives_its_pages_at_144_dots_an_inch():
+    pytest.importorskip("pypdfium2")
+    scenes = [quarters(), np.rot90(quarters())]
+    data = encoded(scenes[0], "PDF", save_all=True, append_images=[Image.fromarray(scenes[1])], resolution=144)
+    for page, scene in zip(read_pages(data), scenes, strict=True):
+        assert (page.width, page.height) == page.decode().size == scene.shape[1::-1]
+        assert np.abs(quarter_colours(page.decode()) - quarter_colours(scene)).max() <= 4
+    with pytest.raises(InputError, match="PDF is damaged"):
+        read_pages(data[:100])
+
+
 @pytest.mark.parametrize(
     "convert",
     [
@@ -142,7 +244,7 @@ def test_postscript_is_not_run():
 
 
 def test_a_200_megapixel_photo_is_within_the_limit():
-    assert Picture(png_header(16320, 12240)).width == 16320
+    assert read_pages(png_header(16320, 12240))[0].width == 16320
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

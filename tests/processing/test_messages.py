@@ -163,3 +163,22 @@ def test_a_bad_messages_file_is_named(tmp_path, text):
         (tmp_path / "chat.json").write_text(text)
     with pytest.raises(InputError, match=r"chat\.json"):
         read_messages(tmp_path / "chat.json")
+
+
+def test_a_messages_file_in_a_windows_code_page_is_refused_at_its_line(tmp_path):
+    (tmp_path / "chat.json").write_text('[\n{"role": "user",\n"content": "café"}]', "cp1252")
+    with pytest.raises(InputError, match=r"chat\.json, line 3: it is not UTF-8"):
+        read_messages(tmp_path / "chat.json")
+
+
+@pytest.mark.parametrize(
+    ("stored", "written"),
+    [("my pics/caf\u00e9.png", "my pics\\cafe\u0301.png"), ("my pics/cafe\u0301.png", "my pics/caf\u00e9.png")],
+)
+def test_a_chat_from_another_system_or_in_other_letter_case_is_the_same_chat(processor, tmp_path, stored, written):
+    (tmp_path / "my pics").mkdir()
+    (tmp_path / stored).write_bytes(PICTURE)
+    chat = [{"Role": "User ", "Content": [{"Type": "Image", "Image": written}, {"TYPE": "TEXT", "TEXT": "Hi"}]}]
+    (tmp_path / "chat.json").write_text(json.dumps(chat))
+    prompt, expected = processor(read_messages(tmp_path / "chat.json")), processor([user(image(PICTURE), "Hi")])
+    assert (prompt.token_ids.tolist(), prompt.media[0].key) == (expected.token_ids.tolist(), expected.media[0].key)

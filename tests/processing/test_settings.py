@@ -4,7 +4,7 @@ import pytest
 
 from qwen3vl_jax.errors import CheckpointError, InputError
 from qwen3vl_jax.processing import Processor, ProcessorSettings
-from tests.processing.samples import image, noise, shown, user, video, write_checkpoint
+from tests.processing.samples import TOOL_CHAT, image, noise, shown, user, video, write_checkpoint
 from tests.tokenizer import TOKEN_IDS
 
 
@@ -69,6 +69,29 @@ def test_vision_markers_are_those_of_the_config(folder):
     assert expected in shown(processor, processor(chat))
 
 
+def test_a_checkpoint_saved_by_a_windows_editor_is_the_same_checkpoint(folder, processor):
+    for path in folder.iterdir():
+        path.write_text(path.read_text("utf-8") + "\n \n\n", "utf-8-sig", newline="\r\n")
+    saved = Processor.from_folder(folder)
+    assert (saved.config, saved.settings.options) == (processor.config, processor.settings.options)
+    assert saved(TOOL_CHAT).token_ids.tolist() == processor(TOOL_CHAT).token_ids.tolist()
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
+def test_a_file_that_must_be_utf8_says_so(folder, name):
+    (folder / name).write_text((folder / name).read_text("utf-8"), "utf-16")
+    with pytest.raises(CheckpointError, match=f"{name}, line 1: it is not UTF-8"):
+        Processor.from_folder(folder)
+
+
+def test_a_key_in_another_letter_case_is_not_passed_over(folder):
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    update(folder / "config.json", text_config=text | {"Rope_Scaling": {"Rope_Type": "yarn", "Factor": 2}})
+    update(folder / "preprocessor_config.json", Max_Pixels=4096)
+    processor = Processor.from_folder(folder)
+    assert (processor.config.text.longest_context, processor.count_image_tokens(640, 640)) == (8192, 4)
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "preprocessor_config.json"])
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("{")])
 def test_a_missing_or_damaged_file_is_named(folder, name, damage):
@@ -77,17 +100,19 @@ def test_a_missing_or_damaged_file_is_named(folder, name, damage):
         Processor.from_folder(folder)
 
 
-@pytest.mark.parametrize("change", [{"patch_size": 14}, {"resample": 2}, {"image_mean": [0, 0, 0]}, {"fps": -1}])
+@pytest.mark.parametrize(
+    "change", [{"patch_size": 14}, {"resample": 2}, {"image_mean": [0, 0, 0]}, {"image_std": [1, None, 1]}, {"fps": -1}]
+)
 def test_settings_that_cannot_be_honoured_are_refused(folder, change):
     update(folder / "video_preprocessor_config.json", **change)
-    with pytest.raises(CheckpointError, match=next(iter(change))):
+    with pytest.raises(CheckpointError, match=f"video_preprocessor_config.json: {next(iter(change))}"):
         Processor.from_folder(folder)
 
 
 @pytest.mark.parametrize(
     ("template", "error", "message"),
     [
-        ("{% if", CheckpointError, "template is broken"),
+        ("{% if", CheckpointError, "template is broken .line 1"),
         ("{{ raise_exception('Roles must alternate') }}", InputError, "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", InputError, "unsafe"),
     ],

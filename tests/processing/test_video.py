@@ -11,6 +11,7 @@ from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import MediaOptions, limits
 from qwen3vl_jax.processing.sources import File
 from tests.processing.samples import (
+    encoded,
     frame_number,
     noise,
     numbered_frames,
@@ -195,6 +196,12 @@ def test_a_transparent_gif_is_shown_on_white(tmp_path):
     assert quarter_colours(first_frame(tmp_path / "sticker.gif")).tolist()[0] == [[200, 0, 0], [255, 255, 255]]
 
 
+@pytest.mark.parametrize("brand", [b"avif", b"heic"])
+def test_a_tile_of_a_photo_is_not_a_clip(processor, brand):
+    with pytest.raises(InputError, match="a photo, not a clip"):
+        read(processor, encoded(quarters(), "AVIF").replace(b"avif", brand, 1))
+
+
 def test_cover_art_is_not_a_clip(processor, tmp_path):
     with av.open(str(tmp_path / "song.mp4"), "w") as container:
         sound = container.add_stream("aac", rate=8000)
@@ -244,10 +251,18 @@ def test_memory_follows_the_sampled_frames_and_not_the_source(processor, tmp_pat
     assert peak < 100 * 64 * 96 * 3
 
 
-def test_too_many_source_frames_are_refused(processor, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_SOURCE_FRAMES", 10)
-    with pytest.raises(InputError, match="limit of 10 frames"):
-        read(processor, write_clip(tmp_path / "clip.mp4", numbered_frames(20)))
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.webm", "libvpx")])
+def test_too_many_source_frames_are_refused_without_decoding_them(processor, tmp_path, monkeypatch, name, codec):
+    from qwen3vl_jax.processing.video import _decode
+
+    def decode_one(stream, packets):
+        yield next(_decode(stream, packets))
+        pytest.fail("a second frame was decoded")
+
+    monkeypatch.setattr(limits, "MAX_SOURCE_FRAMES", 30)
+    monkeypatch.setattr("qwen3vl_jax.processing.video._decode", decode_one)
+    with pytest.raises(InputError, match="limit of 30 frames"):
+        read(processor, write_clip(tmp_path / name, numbered_frames(40), codec=codec))
 
 
 def test_a_clip_is_counted_from_its_size_alone(processor, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -50,11 +51,28 @@ def test_a_file_saved_on_windows_is_the_same_data(processor, tmp_path):
     np.testing.assert_array_equal(read(processor, saved)[5].learnt, read(processor, clean)[5].learnt)
 
 
+def test_keys_and_speakers_may_have_any_letter_case(processor, tmp_path):
+    clean = write_rows(tmp_path, 3)
+    text = re.sub(r'"(\w+":|human|gpt|user|assistant)', lambda found: found[0].upper(), clean.read_text())
+    (tmp_path / "upper.jsonl").write_text(text)
+    for ours, expected in zip(read(processor, tmp_path / "upper.jsonl"), read(processor, clean), strict=True):
+        np.testing.assert_array_equal(ours.prompt.token_ids, expected.prompt.token_ids)
+
+
+def test_utf16_is_refused_as_such(processor, tmp_path):
+    path = write_rows(tmp_path, 2)
+    path.write_text(path.read_text(), "utf-16")
+    with pytest.raises(InputError, match=r"rows.jsonl, line 1: it is not UTF-8"):
+        read(processor, path)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("{", "not valid JSON"),
-        ("[1]", "messages"),
+        ("[", "jq -c"),
+        ('{"text": "Hi"}', "messages"),
+        ('{"images": ["0.png"], "messages": [{"role": "user", "content": "<image>"}]}', "'images' is not read"),
         ('{"messages": [{"role": "user", "content": "Hi"}]}', "no assistant turn"),
         ('{"conversations": [{"from": "human", "value": "<image>"}]}', "more <image> tags"),
         ('{"video": "a.mp4", "conversations": [{"from": "gpt", "value": "Hi"}]}', "more videos"),
