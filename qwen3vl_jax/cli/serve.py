@@ -102,15 +102,26 @@ def serve(
         raise Exit(1)
 
 
-def _load(flags: ModelFlags, budgets: "MediaOptions") -> "Model":
+def _load(flags: ModelFlags, budgets: "MediaOptions") -> list["Model"]:
+    """One model for each of the mesh's `data` replicas."""
+    import jax
+
     from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, locate
+    from qwen3vl_jax.engine.replicas import place_replicas
     from qwen3vl_jax.processing import Processor
+    from qwen3vl_jax.sharding import check_mesh, make_mesh, parse_mesh
 
     own = Processor.from_folder(locate(flags.model, flags.revision, SETTINGS_FILES))
     # As the processor's defaults, the budgets also decide the largest picture for which the engine compiles.
     settings = replace(own.settings, options=own.settings.options.overridden_by(budgets))
+    processor = Processor(own.config, own.tokenizer, settings)
     flags.start_jax()
-    return flags.load(processor=Processor(own.config, own.tokenizer, settings))
+    if not flags.mesh:
+        return [flags.load(processor=processor)]
+    shape = parse_mesh(flags.mesh)
+    check_mesh(own.config, shape, jax.device_count())
+    meshes = [make_mesh(shape | {"data": 1}, devices) for devices in place_replicas(shape, [jax.devices()])]
+    return [flags.load(processor=processor, mesh=mesh) for mesh in meshes]
 
 
 def _open_weights(flags: ModelFlags) -> Any:

@@ -1,6 +1,5 @@
 """Divides the devices among replicas of the model."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -11,10 +10,11 @@ from jax.sharding import Mesh
 
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.replicas import place_replicas
 from qwen3vl_jax.engine.setup import device_bytes, host_memory
 from qwen3vl_jax.engine.sizes import Limits, fit_sizes
 from qwen3vl_jax.errors import SetupError
-from qwen3vl_jax.sharding import check_mesh, format_mesh, make_mesh, mesh_shapes, parse_mesh
+from qwen3vl_jax.sharding import check_mesh, make_mesh, mesh_shapes, parse_mesh
 
 WANTED_CONTEXT = 2**16
 """Without --max-model-len, a replica must have room for this: the longest official reply and a video before it."""
@@ -41,7 +41,7 @@ def replica_meshes(
     hosts = [list(own) for _, own in groupby(ordered, key=lambda device: device.process_index)]
     shape = parse_mesh(mesh) if mesh else _default_shape(config, hosts, dtype, limits, block_tokens, memory)
     check_mesh(config, shape, len(devices))
-    return [make_mesh({**shape, "data": 1}, own) for own in _place(shape, hosts)]
+    return [make_mesh({**shape, "data": 1}, own) for own in place_replicas(shape, hosts)]
 
 
 def _default_shape(
@@ -73,16 +73,3 @@ def _default_shape(
     return next(
         shapes[0] | {"data": total // size} for size in (total, local, 1) if (shapes := mesh_shapes(config, size))
     )
-
-
-def _place(shape: Mapping[str, int], hosts: list[list[Any]]) -> list[list[Any]]:
-    """Each host holds the same number of whole replicas, or an equal part of one."""
-    count, size = shape["data"], shape["expert"] * shape["tensor"]
-    each, left = divmod(math.prod(shape.values()), len(hosts))
-    if left or each > min(map(len, hosts)) or (each % size and size % each):
-        raise SetupError(
-            f"The mesh {format_mesh(shape)} does not divide evenly over {len(hosts)} hosts of {len(hosts[0])} devices. "
-            f"Leave --mesh out, or make data a multiple of {len(hosts)}."
-        )
-    used = [device for own in hosts for device in own[:each]]
-    return [used[index * size : (index + 1) * size] for index in range(count)]

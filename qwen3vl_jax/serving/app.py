@@ -4,7 +4,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from qwen3vl_jax.api import Model
+from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.errors import Qwen3VLError
 from qwen3vl_jax.serving.errors import RequestError, describe_error
 from qwen3vl_jax.serving.jobs import Intake
@@ -34,14 +37,40 @@ class Service:
     """What the routes share. It exists before the model does, so that the port answers while that loads."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.metrics = settings, Metrics()
-        self.worker = Worker(self.metrics)
+        self.settings = settings
+        self.workers: list[Worker] = []
+        """One for each replica."""
+        self.metrics = Metrics(lambda: sum((worker.stats for worker in self.workers), Counter()))
         self.intake: Future[Intake] = Future()
         """Set once the model is warm."""
         # So that a request which gives up waiting does not cancel it for the others.
         self.intake.set_running_or_notify_cancel()
         self._in_progress = 0
         self.metrics.in_progress.set_function(lambda: self._in_progress)
+
+    def start(self, replicas: Sequence[Model]) -> None:
+        self.workers = [Worker(each.engine, self.metrics) for each in replicas]
+        # A context is fitted to the free memory, and a prompt must suit whichever replica it goes to.
+        shortest = min(replicas, key=lambda each: each.engine.sizes.max_model_len)
+        self.intake.set_result(Intake(shortest, self.settings.media))
+
+    async def ready(self) -> Intake:
+        return self.intake.result() if self.intake.done() else await asyncio.wrap_future(self.intake)
+
+    def fault(self) -> RequestError | None:
+        """One replica's is the server's: after an update that failed on some, they would not answer alike."""
+        if not self.intake.done():
+            return RequestError(503, "The model is loading or compiling.")
+        return next(filter(None, (worker.fault() for worker in self.workers)), None)
+
+    def least_loaded(self) -> Worker:
+        if fault := self.fault():
+            raise fault
+        return min(self.workers, key=lambda worker: worker.load)
+
+    async def change_weights(self, weights: StoredWeights | None) -> None:
+        await self.ready()
+        await asyncio.gather(*(worker.change_weights(weights) for worker in self.workers))
 
     async def authorise(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -83,10 +112,10 @@ class _Completions:
 
     async def _answer(self, request: Request, data: bytes, arrived: float, send: Send) -> None:
         service = self.service
-        intake = service.intake.result() if service.intake.done() else await asyncio.wrap_future(service.intake)
+        intake = await service.ready()
         body, jobs = await (intake.chat(data) if self.is_chat else intake.completion(data))
         answer = Answer(body, intake.tokenizer, service.settings.model_name)
-        with service.worker.submit(jobs, arrived) as tokens:
+        with service.least_loaded().submit(jobs, arrived) as tokens:
             if body.stream:
                 await self._stream(answer.events(tokens), send)
             else:
@@ -159,23 +188,20 @@ def make_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        fault = (
-            service.worker.fault() if service.intake.done() else RequestError(503, "The model is loading or compiling.")
-        )
+        fault = service.fault()
         return _json(describe_error(fault)[1], 503) if fault else Response()
 
     if open_new_weights := service.settings.open_new_weights:
 
         @app.get("/update_model_weight", dependencies=[Depends(service.authorise)])
-        async def update_weights() -> Response:
-            weights = await asyncio.to_thread(open_new_weights)
-            await service.worker.change_weights(lambda engine: engine.update_weights(weights))
-            return Response()
+        async def update_weights() -> dict[str, str]:
+            await service.change_weights(await asyncio.to_thread(open_new_weights))
+            return {"msg": "The weights are loaded."}
 
         @app.get("/clear_load_weight", dependencies=[Depends(service.authorise)])
-        async def clear_weights() -> Response:
-            await service.worker.change_weights(lambda engine: engine.release())
-            return Response()
+        async def clear_weights() -> dict[str, str]:
+            await service.change_weights(None)
+            return {"msg": "The weights are cleared."}
 
     @app.get("/metrics")
     async def metrics() -> Response:

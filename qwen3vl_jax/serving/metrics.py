@@ -1,7 +1,7 @@
 """What `/metrics` shows."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -27,8 +27,8 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
+    def __init__(self, engine_stats: Callable[[], collections.Counter[str]]) -> None:
+        self._engine_stats, self.registry = engine_stats, CollectorRegistry()
         own: dict[str, Any] = {"namespace": "qwen3vl", "registry": self.registry}
         self.first_token = Histogram(
             "time_to_first_token_seconds", "From a request's arrival, downloads included.", buckets=_SECONDS, **own
@@ -40,8 +40,6 @@ class Metrics:
         self.errors = Counter("request_errors", "Error responses, by status.", ["status"], **own)
         self.replies = Counter("replies", "Replies that have ended, by reason.", ["finish_reason"], **own)
         self.compilations = Counter("compilations", "Programs compiled, or read from the compilation cache.", **own)
-        self.engine: collections.Counter[str] = collections.Counter()
-        """The engine's thread replaces this after each step."""
         self.registry.register(self)  # type: ignore[arg-type]
 
     def on_jax_event(self, event: str, duration_secs: float, **details: Any) -> None:
@@ -50,7 +48,7 @@ class Metrics:
             self.compilations.inc()
 
     def collect(self) -> Iterator[Metric]:
-        stats = self.engine
+        stats = self._engine_stats()
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for key, (name, text) in table.items():
                 yield family(f"qwen3vl_{name}", text, stats[key])

@@ -1,4 +1,4 @@
-"""The process: HTTP in one thread, and the engine in the main one, which also hears the signals."""
+"""The process: HTTP in one thread and each engine in its own. The main one loads them, and hears the signals."""
 
 import signal
 import socket
@@ -13,12 +13,11 @@ from prometheus_client import start_http_server
 from qwen3vl_jax.api import Model
 from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.serving.app import Service, make_app
-from qwen3vl_jax.serving.jobs import Intake
 from qwen3vl_jax.serving.settings import Settings
 
 
-def run(settings: Settings, load: Callable[[], Model], tell: Callable[[str], None]) -> bool:
-    """Serves until SIGTERM or SIGINT, and finishes what is running. Returns whether the engine stayed sound."""
+def run(settings: Settings, load: Callable[[], list[Model]], tell: Callable[[str], None]) -> bool:
+    """Serves until SIGTERM or SIGINT, and finishes what is running. Returns whether the engines stayed sound."""
     service = Service(settings)
     jax.monitoring.register_event_duration_secs_listener(service.metrics.on_jax_event)
     # The ports come first: one that is taken should not cost the minutes of loading and compiling.
@@ -26,19 +25,13 @@ def run(settings: Settings, load: Callable[[], Model], tell: Callable[[str], Non
     # Clients keep idle connections for up to a minute. Closing ours sooner would race with their next request.
     config = uvicorn.Config(make_app(service), loop="asyncio", log_config=None, lifespan="off", timeout_keep_alive=75)
     server = uvicorn.Server(config)
-
-    def serve() -> None:
-        try:
-            server.run([listener])
-        finally:
-            service.worker.stop()
-
-    http = threading.Thread(target=serve, name="http", daemon=True)
+    http = threading.Thread(target=server.run, args=[[listener]], name="http", daemon=True)
     http.start()
-    model = load()
-    tell(f"Compiling {len(model.engine.steps.all_programs)} programs, or reading them from the compilation cache.")
-    model.engine.warm_up()
-    intake = Intake(model, settings.media)
+    replicas = load()
+    programs = sum(len(each.engine.steps.all_programs) for each in replicas)
+    tell(f"Compiling {programs} programs, or reading them from the compilation cache.")
+    for each in replicas:
+        each.engine.warm_up()
 
     def stop(number: int, frame: FrameType | None) -> None:
         server.should_exit = True
@@ -49,14 +42,15 @@ def run(settings: Settings, load: Callable[[], Model], tell: Callable[[str], Non
     # Until here nothing was running, so a signal could simply end the process.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
-    service.metrics.engine = model.engine.stats()
-    service.intake.set_result(intake)
-    sizes = model.engine.sizes
-    tell(f"Ready, with a context of {sizes.max_model_len:,} tokens and a cache of {sizes.kv_cache_tokens:,}.")
-    service.worker.run(model.engine)
+    service.start(replicas)
+    context, cache = service.intake.result().max_model_len, sum(each.engine.sizes.kv_cache_tokens for each in replicas)
+    tell(f"Ready, with a context of {context:,} tokens and a cache of {cache:,}.")
+    # A signal that another thread receives is handled only when this one wakes.
     while http.is_alive():
         http.join(0.5)
-    return not service.worker.failed
+    for worker in service.workers:
+        worker.stop()
+    return not any(worker.failed for worker in service.workers)
 
 
 def _listen(service: Service, tell: Callable[[str], None]) -> socket.socket:

@@ -1,8 +1,9 @@
-"""The one thread that drives the engine, and the queues between it and the event loop."""
+"""The thread that drives one engine, and the queues between it and the event loop."""
 
 import asyncio
 import logging
 import queue
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.engine.engine import Engine
 from qwen3vl_jax.engine.request import Delta, Generation
 from qwen3vl_jax.serving.errors import RequestError
@@ -40,8 +42,7 @@ class Token(NamedTuple):
 class _Request:
     jobs: Sequence[Job]
     arrived: float
-    loop: asyncio.AbstractEventLoop
-    tokens: asyncio.Queue[Token | RequestError | None] = field(default_factory=asyncio.Queue)
+    tokens: asyncio.Queue[Token | RequestError] = field(default_factory=asyncio.Queue)
     generations: list[Generation] = field(default_factory=list)
 
 
@@ -53,116 +54,125 @@ class _Reply:
 
 
 class Worker:
-    def __init__(self, metrics: Metrics) -> None:
-        self.failed = self.released = False
-        self._metrics = metrics
-        self._inbox: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
+    """The event loop calls the public methods. They put orders in the inbox, which the thread obeys between steps."""
+
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self.failed, self.stats = False, engine.stats()
+        self.load = 0
+        """How many replies the requests in progress have asked for."""
+        self._engine, self._metrics, self._released = engine, metrics, False
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._loop: asyncio.AbstractEventLoop
         self._replies: dict[Generation, _Reply] = {}
         self._requests: set[_Request] = set()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
 
     @contextmanager
     def submit(self, jobs: Sequence[Job], arrived: float) -> Iterator[AsyncIterator[list[Token]]]:
         """Gives the tokens, as many at a time as are ready. Leaving the block cancels whatever is unfinished."""
-        request = _Request(jobs, arrived, asyncio.get_running_loop())
-        # In this order, a failure is either seen here or finds the request in the set.
-        self._requests.add(request)
+        request, count = _Request(jobs, arrived), sum(job.sampling.n for job in jobs)
+        self._loop = asyncio.get_running_loop()
+        self.load += count
+        self._inbox.put(partial(self._add, request))
         try:
-            self.check()
-            self._inbox.put(partial(self._add, request))
-            yield self._follow(request)
+            yield _follow(request, count)
         finally:
-            self._requests.remove(request)
-            if not self.failed:
-                self._inbox.put(partial(self._cancel, request))
+            self.load -= count
+            self._inbox.put(partial(self._cancel, request))
 
     def fault(self) -> RequestError | None:
         if self.failed:
-            return RequestError(
-                503, "The engine has failed. The server's log has the cause; restart it.", "engine_dead"
-            )
-        return RequestError(503, "The weights are cleared. GET /update_model_weight.") if self.released else None
+            return RequestError(503, "The engine has failed. The log has the cause; restart the server.", "engine_dead")
+        if self._released:
+            return RequestError(503, "The weights are cleared. GET /update_model_weight.", "weights_cleared")
+        return None
 
-    def check(self) -> None:
-        if fault := self.fault():
-            raise fault
-
-    async def change_weights(self, change: Callable[[Engine], None]) -> None:
-        """Runs `change` between two steps. What it raises is raised here."""
+    def change_weights(self, weights: StoredWeights | None) -> asyncio.Future[None]:
+        """None clears them, which ends the requests in progress."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 
-        def order(engine: Engine) -> None:
+        def order() -> None:
             try:
-                try:
-                    change(engine)
-                finally:
-                    self.released = engine.released
+                self._change_weights(weights)
                 done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
 
-        if self.failed:
-            self.check()
         self._inbox.put(order)
-        await asyncio.wrap_future(done)
+        return asyncio.wrap_future(done)
 
     def stop(self) -> None:
         self._inbox.put(None)
+        self._thread.join()
 
-    def run(self, engine: Engine) -> None:
-        """Until `stop`, or until the engine fails: its state is donated to each step, so it cannot go on after that."""
-        try:
-            while self._obey(engine):
-                deltas = engine.step() if engine.busy else []
-                self._metrics.engine = engine.stats()
+    @property
+    def _busy(self) -> bool:
+        """An engine's state is donated to each step, so it cannot go on after one has failed."""
+        return self._engine.busy and not self.failed
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if not self._obey():
+                    return
+                deltas = self._engine.step() if self._busy else []
+                self.stats = self._engine.stats()
                 self._deliver(deltas)
-        except Exception:
-            log.exception("The engine has failed. /health now fails, and so does every request.")
-            self.failed = True
-            for request in list(self._requests):
-                request.loop.call_soon_threadsafe(request.tokens.put_nowait, self.fault())
+            except Exception:
+                log.exception("The engine has failed. /health now fails, and so does every request.")
+                self.failed = True
+                self._refuse_all()
 
-    async def _follow(self, request: _Request) -> AsyncIterator[list[Token]]:
-        constraints = [constraint for job in request.jobs for constraint in job.constraints]
-        unfinished = sum(job.sampling.n for job in request.jobs)
-        while unfinished:
-            ready = [await request.tokens.get(), *(request.tokens.get_nowait() for _ in range(request.tokens.qsize()))]
-            tokens = [token for token in ready if isinstance(token, Token)]
-            if isinstance(ready[-1], RequestError):
-                raise ready[-1]
-            for token in tokens:
-                if token.finish_reason:
-                    unfinished -= 1
-                    if constraints and isinstance(grammar := constraints[token.choice], GrammarConstraint):
-                        grammar.check()
-            yield tokens
-
-    def _obey(self, engine: Engine) -> bool:
+    def _obey(self) -> bool:
         """Carries out what is in the inbox. Returns whether to go on."""
         with suppress(queue.Empty):
-            # An idle wait still ends now and then, since signal handlers run only in this thread.
-            order = self._inbox.get(block=not engine.busy, timeout=0.5)
+            order = self._inbox.get(block=not self._busy)
             while order:
-                order(engine)
+                order()
                 order = self._inbox.get_nowait()
             return False
         return True
 
-    def _add(self, request: _Request, engine: Engine) -> None:
-        if self.released:
-            request.loop.call_soon_threadsafe(request.tokens.put_nowait, self.fault())
+    def _add(self, request: _Request) -> None:
+        self._requests.add(request)
+        if self.fault():
+            self._refuse_all()
             return
         for job in request.jobs:
             constraint = iter(job.constraints).__next__ if job.constraints else None
-            request.generations += engine.add(job.prompt, job.sampling, constraint)
+            request.generations += self._engine.add(job.prompt, job.sampling, constraint)
         for choice, generation in enumerate(request.generations):
             self._replies[generation] = _Reply(request, choice, request.arrived)
 
-    def _cancel(self, request: _Request, engine: Engine) -> None:
+    def _cancel(self, request: _Request) -> None:
+        self._requests.discard(request)
         for generation in request.generations:
-            if self._replies.pop(generation, None):
-                engine.cancel(generation)
+            if self._replies.pop(generation, None) and not self.failed:
+                self._engine.cancel(generation)
                 self._metrics.replies.labels("cancelled").inc()
+
+    def _refuse_all(self) -> None:
+        for request in list(self._requests):
+            if fault := self.fault():
+                self._send([(request, fault)])
+                self._cancel(request)
+
+    def _change_weights(self, weights: StoredWeights | None) -> None:
+        if self.failed and (fault := self.fault()):
+            raise fault
+        try:
+            if weights is None:
+                self._released = True
+                self._refuse_all()
+                self._engine.release()
+            else:
+                self._engine.update_weights(weights)
+        finally:
+            # A read that fails halfway also leaves the engine without weights.
+            self._released = self._engine.released
+            self._refuse_all()
 
     def _deliver(self, deltas: list[Delta]) -> None:
         now, sent = time.monotonic(), []
@@ -170,17 +180,36 @@ class Worker:
             reply, place = self._replies[generation], len(generation.token_ids) - 1
             (self._metrics.next_token if place else self._metrics.first_token).observe(now - reply.last_token_at)
             reply.last_token_at = now
-            sent.append(
-                (reply.request, Token(reply.choice, generation, place, reasoning, text, generation.finish_reason))
-            )
+            token = Token(reply.choice, generation, place, reasoning, text, generation.finish_reason)
+            sent.append((reply.request, token))
             if generation.finish_reason:
                 del self._replies[generation]
                 self._metrics.replies.labels(generation.finish_reason).inc()
         if sent:
-            # One wake-up a step, since a server has one event loop.
-            sent[0][0].loop.call_soon_threadsafe(_put_all, sent)
+            self._send(sent)
+
+    def _send(self, sent: Sequence[tuple[_Request, Token | RequestError]]) -> None:
+        """With one wake-up of the event loop."""
+
+        def put_all() -> None:
+            for request, item in sent:
+                request.tokens.put_nowait(item)
+
+        # At shutdown the loop closes when its last client leaves, which may be in the middle of a step.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(put_all)
 
 
-def _put_all(sent: list[tuple[_Request, Token]]) -> None:
-    for request, token in sent:
-        request.tokens.put_nowait(token)
+async def _follow(request: _Request, unfinished: int) -> AsyncIterator[list[Token]]:
+    constraints = [constraint for job in request.jobs for constraint in job.constraints]
+    while unfinished:
+        ready = [await request.tokens.get(), *(request.tokens.get_nowait() for _ in range(request.tokens.qsize()))]
+        tokens = [token for token in ready if isinstance(token, Token)]
+        for token in tokens:
+            if token.finish_reason:
+                unfinished -= 1
+                if constraints and isinstance(grammar := constraints[token.choice], GrammarConstraint):
+                    grammar.check()
+        yield tokens
+        if unfinished and isinstance(ready[-1], RequestError):
+            raise ready[-1]

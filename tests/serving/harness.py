@@ -1,5 +1,6 @@
 """The real server as a process, a host for its media, and the requests that several tests make. All on loopback."""
 
+import asyncio
 import base64
 import json
 import os
@@ -17,6 +18,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from qwen3vl_jax.serving.app import Service, make_app
+from qwen3vl_jax.serving.settings import Settings
 from tests.cases import picture
 from tests.processing.samples import encoded
 
@@ -122,6 +125,28 @@ class Server:
             return not (now["requests_in_progress"] or now["replies_running"] or now["replies_waiting"]) and now
 
         return wait_for(idle)
+
+
+def in_process(scenario, **settings):
+    """Runs the routes with no process or port, so that a test can decide when the model is ready and how it fails."""
+    service = Service(Settings("tiny", **settings))
+
+    async def drive():
+        transport = httpx.ASGITransport(make_app(service), raise_app_exceptions=False)
+        async with httpx.AsyncClient(transport=transport, base_url="http://in-process") as client:
+            await asyncio.wait_for(scenario(service, client), PATIENCE)
+
+    try:
+        asyncio.run(drive())
+    finally:
+        for worker in service.workers:
+            worker.stop()
+
+
+async def shown(client, line):
+    """Waits until the metrics have that line."""
+    while f"\nqwen3vl_{line}\n" not in (await client.get("/metrics")).text:
+        await asyncio.sleep(0.01)
 
 
 class MediaHost(ThreadingHTTPServer):

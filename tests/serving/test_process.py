@@ -5,7 +5,6 @@ import json
 import signal
 import socket
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -16,8 +15,6 @@ import pytest
 from qwen3vl_jax import load
 from qwen3vl_jax.cli.main import main
 from qwen3vl_jax.serving import app
-from qwen3vl_jax.serving.jobs import Intake
-from qwen3vl_jax.serving.settings import Settings
 from tests.cases import picture, user
 from tests.checkpoints import SMALL_ENGINE, tiny_config, write_checkpoint
 from tests.processing.samples import write_clip
@@ -28,7 +25,9 @@ from tests.serving.harness import (
     SMALL,
     Server,
     image_part,
+    in_process,
     schema_format,
+    shown,
     url_part,
     wait_for,
 )
@@ -136,18 +135,6 @@ def test_a_second_ctrl_c_does_not_wait(checkpoint, tmp_path, host):
         assert isinstance(downloading.exception(), openai.APIConnectionError)
 
 
-def in_process(scenario, **settings):
-    """Runs the routes with no process or port, so that a test can decide when the model is ready and how it fails."""
-    service = app.Service(Settings("tiny", **settings))
-
-    async def drive():
-        transport = httpx.ASGITransport(app.make_app(service), raise_app_exceptions=False)
-        async with httpx.AsyncClient(transport=transport, base_url="http://in-process") as client:
-            await scenario(service, client)
-
-    asyncio.run(drive())
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_health_fails_before_warm_up_and_after_the_engine_dies(checkpoint, monkeypatch, stream):
     model = load(checkpoint(), **SMALL_ENGINE)
@@ -155,12 +142,9 @@ def test_health_fails_before_warm_up_and_after_the_engine_dies(checkpoint, monke
 
     async def scenario(service, client):
         early = asyncio.create_task(client.post("/v1/completions", json={"prompt": "a", "stream": stream}))
-        while "qwen3vl_requests_in_progress 1" not in (await client.get("/metrics")).text:
-            await asyncio.sleep(0)
+        await shown(client, "requests_in_progress 1.0")
         assert (await client.get("/health")).status_code == 503
-        service.intake.set_result(Intake(model, service.settings.media))
-        assert (await client.get("/health")).status_code == 200
-        threading.Thread(target=service.worker.run, args=[model.engine], daemon=True).start()
+        service.start([model])
         assert ((await early).status_code, '"engine_dead"' in (await early).text) == (200 if stream else 503, True)
         assert (await client.get("/health")).status_code == 503
         assert (await client.post("/v1/completions", json={"prompt": "a", "stream": stream})).status_code == 503

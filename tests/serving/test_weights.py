@@ -1,5 +1,7 @@
 import shutil
 
+import openai
+import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.serving.harness import SMALL, Server
@@ -26,8 +28,13 @@ def test_weights_are_cleared_and_reloaded_from_the_folder_behind_the_key(checkpo
         assert server.http.get("/update_model_weight").status_code == 400
         assert answer() == before
 
-        assert server.http.get("/clear_load_weight").status_code == 200
+        # FastDeploy's clients clear the weights under load, and try again.
+        with server.chat(max_tokens=1000, ignore_eos=True, n=128, stream=True) as stream:
+            for _ in range(2):
+                assert "msg" in server.http.get("/clear_load_weight").raise_for_status().json()
+            with pytest.raises(openai.APIError, match="weights are cleared"):
+                list(stream)
         assert (server.post().status_code, server.http.get("/health").status_code) == (503, 503)
         save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"][::-1].copy()}, file)
-        assert server.http.get("/update_model_weight").status_code == 200
+        assert "msg" in server.http.get("/update_model_weight").raise_for_status().json()
         assert answer()[0] == 319 - before[0]
