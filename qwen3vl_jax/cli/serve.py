@@ -13,6 +13,7 @@ from qwen3vl_jax.serving.settings import MediaPolicy, Settings
 
 if TYPE_CHECKING:
     from qwen3vl_jax.api import Model
+    from qwen3vl_jax.checkpoint.stored import StoredWeights
     from qwen3vl_jax.processing import MediaOptions
 
 
@@ -124,7 +125,7 @@ def _load(flags: ModelFlags, budgets: "MediaOptions") -> list["Model"]:
     return [flags.load(processor=processor, mesh=mesh) for mesh in meshes]
 
 
-def _open_weights(flags: ModelFlags) -> Any:
+def _open_weights(flags: ModelFlags) -> "StoredWeights":
     from qwen3vl_jax.checkpoint.folder import open_weights
     from qwen3vl_jax.checkpoint.hub import locate
 

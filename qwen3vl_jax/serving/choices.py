@@ -16,16 +16,19 @@ Json = dict[str, Any]
 class ChatChoice:
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
         self._body, self._tokenizer = body, tokenizer
-        self._parser = CallParser() if body.tools and body.tool_choice != "none" else None
-        self._calls = 0
-        if self._parser:
-            # A resumed reply may be in the middle of a call.
-            _, tag, rest = tokenizer.decode(body.completion_token_ids).rpartition("</think>")[2].rpartition(OPEN)
-            self._parser.push(tag + rest if tag and CLOSE not in rest else "")
+        self._parser = CallParser() if body.shows_tools else None
+        self._calls = self.completion_tokens = self.reasoning_tokens = 0
+        # A resumed reply may be in the middle of a call, which is then given from its start.
+        resumed = tokenizer.decode(body.completion_token_ids) if self._parser else ""
+        _, tag, rest = resumed.rpartition("</think>")[2].rpartition(OPEN)
+        self._open_call = tag + rest if tag and CLOSE not in rest else ""
 
     def pieces(self, token: Token) -> Iterator[Json]:
         """The role comes with the first token and not before, since benchmarks time the first chunk."""
         ids = self._body.return_token_ids
+        self.completion_tokens += 1
+        if token.reasoning or (self.reasoning_tokens and token.id == self._tokenizer.token_id("</think>")):
+            self.reasoning_tokens = self.completion_tokens
         if token.place == 0:
             prompt_ids = token.generation.prompt_token_ids if ids else None
             delta = {"role": "assistant", **_message("", None, prompt_ids, None)}
@@ -42,13 +45,13 @@ class ChatChoice:
 
     def join(self, pieces: list[Json]) -> Json:
         first, *deltas = (piece["delta"] for piece in pieces)
-        calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
+        calls = _join_calls([call for delta in deltas for call in delta.get("tool_calls", ())])
         text = "".join(delta["content"] for delta in deltas)
         reasoning = "".join(delta["reasoning_content"] or "" for delta in deltas)
         ids = [delta["completion_token_ids"][0] for delta in deltas] if self._body.return_token_ids else None
         message = _message(None if calls and not text else text, reasoning or None, first["prompt_token_ids"], ids)
         if calls:
-            message["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
+            message["tool_calls"] = calls
         logprobs = [piece["logprobs"]["content"][0] for piece in pieces if piece["logprobs"]]
         return {
             "index": pieces[0]["index"],
@@ -61,15 +64,18 @@ class ChatChoice:
     def _split(self, token: Token) -> tuple[str, list[Json]]:
         if not self._parser:
             return token.text, []
-        text, found = self._parser.push(token.text, final=token.finish_reason is not None)
-        if not self._body.parallel_tool_calls:
-            found = found[: 1 - self._calls]
-        calls = [
-            {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
-            for index, call in enumerate(found, self._calls)
-        ]
-        self._calls += len(calls)
-        return text, calls
+        written = (self._open_call if token.place == 0 else "") + token.text
+        text, fragments = self._parser.push(written, final=token.finish_reason is not None)
+        # One entry for each call, since some clients take two in a delta for two calls.
+        calls: dict[int, Json] = {}
+        for name, arguments in fragments:
+            self._calls += name is not None
+            call = calls.setdefault(self._calls - 1, {"index": self._calls - 1, "function": {"arguments": ""}})
+            call["function"]["arguments"] += arguments
+            if name is not None:
+                call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                call["function"]["name"] = name
+        return text, [call for index, call in calls.items() if index == 0 or self._body.parallel_tool_calls]
 
     def _logprobs(self, token: Token) -> Json:
         def entry(token_id: int, logprob: float) -> Json:
@@ -79,6 +85,16 @@ class ChatChoice:
         top = token.generation.top_logprobs[token.place] if self._body.top_logprobs else {}
         chosen = entry(token.id, token.generation.logprobs[token.place])
         return chosen | {"top_logprobs": [entry(*each) for each in top.items()]}
+
+
+def _join_calls(deltas: list[Json]) -> list[Json]:
+    calls: list[Json] = []
+    for delta in deltas:
+        if "id" in delta:
+            calls.append({"id": delta["id"], "type": "function", "function": dict(delta["function"])})
+        else:
+            calls[-1]["function"]["arguments"] += delta["function"]["arguments"]
+    return calls
 
 
 def _message(text: str | None, reasoning: str | None, prompt_ids: list[int] | None, ids: list[int] | None) -> Json:
@@ -91,18 +107,20 @@ class CompletionChoice:
     def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
         self._body, self._tokenizer = body, tokenizer
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._offset = 0
+        self._offset = self.completion_tokens = self.reasoning_tokens = 0
 
     def pieces(self, token: Token) -> Iterator[Json]:
         body, generation = self._body, token.generation
         echoed = generation.prompt_token_ids if body.echo and token.place == 0 else []
-        ids = [token.id] if body.return_token_ids else None
+        new, text, reason = ([], "", "length") if body.only_echoes else ([token.id], token.text, token.finish_reason)
+        ids = new if body.return_token_ids else None
+        self.completion_tokens += len(new)
         yield {
             "index": token.choice,
-            "text": self._tokenizer.decode(echoed, skip_special_tokens=False) + token.text,
+            "text": self._tokenizer.decode(echoed, skip_special_tokens=False) + text,
             "logprobs": None if body.logprobs is None else self._logprobs(token, echoed),
-            "finish_reason": token.finish_reason,
-            "prompt_token_ids": generation.prompt_token_ids if ids and token.place == 0 else None,
+            "finish_reason": reason,
+            "prompt_token_ids": generation.prompt_token_ids if body.return_token_ids and token.place == 0 else None,
             "completion_token_ids": ids,
             "token_ids": ids,
         }
@@ -122,8 +140,9 @@ class CompletionChoice:
             logprob = generation.prompt_logprobs[place] if place >= 0 else None
             top = generation.prompt_top_logprobs[place] if wants_top and place >= 0 else {}
             rows.append(self._row(token_id, logprob, top, skip_special_tokens=False))
-        top = generation.top_logprobs[token.place] if wants_top else {}
-        rows.append(self._row(token.id, generation.logprobs[token.place], top, self._body.skip_special_tokens))
+        if not self._body.only_echoes:
+            top = generation.top_logprobs[token.place] if wants_top else {}
+            rows.append(self._row(token.id, generation.logprobs[token.place], top, self._body.skip_special_tokens))
         return {key: [row[key] for row in rows] for key in rows[0]}
 
     def _row(self, token_id: int, logprob: float | None, top: dict[int, float], skip_special_tokens: bool) -> Json:

@@ -18,7 +18,7 @@ from qwen3vl_jax.processing import Fetch, MediaOptions, Prompt, ReplyStream
 from qwen3vl_jax.processing.messages import normalise
 from qwen3vl_jax.serving.downloads import Downloader
 from qwen3vl_jax.serving.grammar import GrammarConstraint, Grammars, MinimumLength, Shape
-from qwen3vl_jax.serving.protocol import Body, ChatBody, CompletionBody, read_body
+from qwen3vl_jax.serving.protocol import Body, ChatBody, CompletionBody, Tool, read_body
 from qwen3vl_jax.serving.settings import MediaPolicy
 
 Result = TypeVar("Result")
@@ -94,7 +94,7 @@ class Intake:
         else:
             prompt = self._processor(
                 body.messages,
-                tools=body.tools if body.tools and body.tool_choice != "none" else None,
+                tools=body.tools if body.shows_tools else None,
                 add_generation_prompt=body.add_generation_prompt,
                 template_kwargs=body.chat_template_kwargs,
                 **common,
@@ -105,7 +105,8 @@ class Intake:
         body = read_body(data, CompletionBody, self._max_text)
         scored = body.echo and body.logprobs is not None
         sampling = _sampling(body, top_logprobs=body.logprobs or 0, prompt_logprobs=scored, split_reasoning=False)
-        sampling = replace(sampling, max_new_tokens=sampling.max_new_tokens or max(16, body.min_tokens))
+        length = 1 if body.only_echoes else sampling.max_new_tokens or max(16, body.min_tokens)
+        sampling = replace(sampling, max_new_tokens=length)
         schema, jobs = body.response_format.definition, []
         for given in body.prompts():
             self._check_text([given, schema])
@@ -157,17 +158,16 @@ async def _run(threads: ThreadPoolExecutor, function: Callable[..., Result], *ar
 
 
 def _sampling(body: Body, **more: Any) -> Sampling:
-    length = body.max_completion_tokens or body.max_tokens
+    length = body.max_completion_tokens or body.max_tokens or None
     return Sampling(max_new_tokens=length, **body.model_dump(include=_SAMPLING_FIELDS), **more)
 
 
 def _shape(body: ChatBody) -> Shape | None:
     schema, functions = body.response_format.definition, body.functions()
-    must_call = body.tool_choice not in ("none", "auto")
-    if schema is None and not must_call and not any(function.strict for function in functions):
+    if schema is None and body.tool_choice in ("none", "auto") and not any(each.strict for each in functions):
         return None
-    one_call = not body.parallel_tool_calls or not isinstance(body.tool_choice, str)
-    return Shape(schema, functions, must_call, one_call)
+    one_call = not body.parallel_tool_calls or isinstance(body.tool_choice, Tool)
+    return Shape(schema, functions, body.must_call, one_call)
 
 
 def _parts(messages: list[Any], kind: str) -> list[Any]:

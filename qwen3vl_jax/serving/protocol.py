@@ -24,6 +24,7 @@ NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("disable_chat_template", "temp_scaled_logprobs", "top_p_normalized_logprobs"), False),
     **{"logit_bias": {}, "min_p": 0, "best_of": 1, "length_penalty": 1, "priority": 0, "suffix": ""},
     **{"stop_token_ids": [], "bad_words": [], "bad_words_token_ids": [], "modalities": ["text"]},
+    **{"verbosity": "medium", "functions": [], "function_call": "none"},
 }
 """Features that we lack, and the value with which clients say that they do not want them."""
 
@@ -49,7 +50,7 @@ class JsonSchema(_Object):
     name: str = ""
     description: str = ""
     strict: bool = True
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(_Object):
@@ -82,6 +83,16 @@ class Tool(_Object):
     model_config = ConfigDict(extra="ignore")
     type: Literal["function"] = "function"
     function: Function
+
+
+class AllowedTools(_Object):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(min_length=1, fail_fast=True)
+
+
+class AllowedToolChoice(_Object):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class Body(_Object):
@@ -122,7 +133,7 @@ class ChatBody(Body):
     top_logprobs: int = 0
     tools: list[dict[str, Any]] = Field([], fail_fast=True)
     """As they were sent, since the template writes them out key by key."""
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -134,22 +145,46 @@ class ChatBody(Body):
             raise InputError("top_logprobs needs logprobs to be true.")
         return self
 
+    @property
+    def shows_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def must_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedToolChoice):
+            return self.tool_choice.allowed_tools.mode == "required"
+        return self.tool_choice not in ("none", "auto")
+
     def functions(self) -> list[Function]:
         """Those that the reply may call."""
+        choice = self.tool_choice
         offered = [_validate(Tool, tool, "tools", index).function for index, tool in enumerate(self.tools)]
-        if isinstance(self.tool_choice, Tool):
-            name = self.tool_choice.function.name
-            if not (offered := [function for function in offered if function.name == name]):
-                raise InputError(f"tool_choice names {name!r:.80}, which is not one of the tools.")
-        elif self.tool_choice == "required" and not offered:
-            raise InputError("tool_choice is required, but there are no tools.")
-        return [] if self.tool_choice == "none" else offered
+        if isinstance(choice, str):
+            if choice == "required" and not offered:
+                raise InputError("tool_choice is required, but there are no tools.")
+            return [] if choice == "none" else offered
+        names = {tool.function.name for tool in ([choice] if isinstance(choice, Tool) else choice.allowed_tools.tools)}
+        if unknown := names - {function.name for function in offered}:
+            raise InputError(f"tool_choice names {min(unknown)!r:.80}, which is not one of the tools.")
+        return [function for function in offered if function.name in names]
 
 
 class CompletionBody(Body):
     prompt: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(max_length=MAX_CHOICES)] = []
     logprobs: int | None = Field(None, ge=0)
     echo: bool = False
+    max_tokens: int | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _something_is_asked_for(self) -> Self:
+        if self.only_echoes and (self.min_tokens or not self.echo):
+            raise InputError("max_tokens can be 0 only with echo, and without min_tokens.")
+        return self
+
+    @property
+    def only_echoes(self) -> bool:
+        """To score a prompt. The engine still draws one token, which is left out."""
+        return self.max_tokens == 0 and not self.max_completion_tokens
 
     def prompts(self) -> list[str | list[int]]:
         given: Any = self.prompt_token_ids or self.prompt
@@ -206,6 +241,7 @@ def _validate(form: type[Form], raw: Any, *within: str | int) -> Form:
 _FORMS = {
     "stop": "Give a string or a list of strings",
     "prompt": f"Give text or token ids, or a list of at most {MAX_CHOICES} of either",
-    "tool_choice": 'Give none, auto, required or {"type": "function", "function": {"name": ...}}',
+    "tool_choice": 'Give none, auto, required, {"type": "function", "function": {"name": ...}} or '
+    '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}',
 }
 """Of a field with several forms, pydantic's first complaint names only one."""

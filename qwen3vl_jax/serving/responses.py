@@ -34,7 +34,7 @@ class Answer:
             "created": int(time.time()),
             "model": model_name,
         }
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self._cached_tokens = 0
 
     async def whole(self, batches: AsyncIterator[list[Token]]) -> Json:
         pieces: dict[int, list[Json]] = defaultdict(list)
@@ -57,18 +57,20 @@ class Answer:
             yield event(self._head | {"choices": [], "usage": self._usage()})
 
     def _pieces(self, token: Token) -> list[Json]:
-        self._completion_tokens += 1
         if token.place == token.generation.index == 0:  # A prompt counts once, however many replies it has.
             self._prompt_tokens += len(token.generation.prompt_token_ids)
             self._cached_tokens += token.generation.cached_tokens
         return list(self._choices[token.choice].pieces(token))
 
     def _usage(self) -> Json:
+        written = sum(choice.completion_tokens for choice in self._choices.values())
+        reasoned = sum(choice.reasoning_tokens for choice in self._choices.values())
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "completion_tokens": written,
+            "total_tokens": self._prompt_tokens + written,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoned},
         }
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qwen3vl_jax.checkpoint.stored import StoredWeights
 
 
 @dataclass(frozen=True)
@@ -29,5 +32,5 @@ class Settings:
     max_concurrency: int = 1024
     max_body_bytes: int = 2**27
     media: MediaPolicy = field(default_factory=MediaPolicy)
-    open_new_weights: Callable[[], Any] | None = None
+    open_new_weights: Callable[[], "StoredWeights"] | None = None
     """Opens the model's folder again. Without it, there are no routes that change the weights."""

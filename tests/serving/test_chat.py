@@ -212,4 +212,5 @@ def test_markers_in_a_message_stay_text(server):
 
 def test_fields_that_change_nothing_are_accepted(server):
     idle = {"user": "u", "store": False, "logit_bias": {}, "min_p": 0.0, "stop": None, "seed": None, "audio": None}
+    idle |= {"verbosity": "medium", "function_call": "none"}
     assert ids(server.chat(return_token_ids=True, **idle)) == ids(server.chat(return_token_ids=True))

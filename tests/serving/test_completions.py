@@ -27,6 +27,15 @@ def test_an_echo_has_transformers_log_probabilities(server, tokenizer, as_text):
         assert token in top and len(top) in (2, 3)
 
 
+def test_a_prompt_can_be_scored_without_a_reply(server):
+    expected = recorded("dense", "text")
+    response = server.complete(expected["prompt_token_ids"], max_tokens=0, echo=True, logprobs=0, **FIXED)
+    (choice,) = response.choices
+    assert (response.usage.completion_tokens, choice.token_ids, choice.finish_reason) == (0, [], "length")
+    np.testing.assert_allclose(choice.logprobs.token_logprobs[1:], expected["prompt_logprobs"], rtol=0, atol=1e-3)
+    assert server.complete("Hello", max_tokens=0, echo=True).choices[0].text == "Hello"
+
+
 def test_sixteen_tokens_are_the_default(server):
     body = {"prompt": "Hello", "ignore_eos": True, "logprobs": 0}
     response = Completion.model_validate(server.http.post("/v1/completions", json=body).json(), strict=True)

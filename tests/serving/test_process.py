@@ -84,7 +84,10 @@ def test_reasoning_comes_apart_from_the_answer(guarded, tokenizer):
     # Tokens are drawn all but evenly, so sooner or later one closes the reasoning.
     fields = {"temperature": 50, "top_k": -1, "top_p": 1, "seed": 0, "max_tokens": 1000, "return_token_ids": True}
     fields["response_format"] = schema_format({"enum": ["yes", "no"]})
-    (choice,) = guarded.chat(**fields).choices
+    response = guarded.chat(**fields)
+    (choice,) = response.choices
+    closed = choice.token_ids.index(tokenizer.token_id("</think>"))
+    assert response.usage.completion_tokens_details.reasoning_tokens == closed + 1
     thought, _, answer = tokenizer.decode(choice.token_ids).partition("</think>")
     assert choice.message.reasoning_content == choice.message.reasoning == thought.strip("\n") != ""
     assert choice.message.content == answer.lstrip("\n")

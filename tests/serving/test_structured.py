@@ -41,7 +41,8 @@ def test_a_json_object_is_resumed_where_it_was_cut(server, tokenizer):
 
 
 def test_both_routes_take_a_response_format(server):
-    assert server.chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+    for any_object in ({"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "answer"}}):
+        assert server.chat(response_format=any_object).choices[0].message.content.startswith("{")
     assert server.complete("Hello", response_format=schema_format({"const": "a"})).choices[0].text == '"a"'
 
 
@@ -60,12 +61,40 @@ def test_a_named_tool_is_called_once_whole_or_streamed(server):
     assert server.chat([*HELLO, whole.message, result], tools=TOOLS).usage.completion_tokens > 0
 
 
+def test_a_streamed_call_gives_its_name_first_and_then_its_arguments_as_they_are_written(server):
+    fields = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200}
+    chunks = [chunk.choices[0] for chunk in server.chat(stream=True, **fields)]
+    first, *rest = (call for chunk in chunks for call in chunk.delta.tool_calls or ())
+    assert (first.index, first.id[:5], first.type, first.function.name) == (0, "call_", "function", "zoom")
+    assert len(rest) > 3
+    assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
+    assert json.loads("".join(call.function.arguments for call in (first, *rest)))["by"] in (2, 3)
+
+    # As from OpenAI, a call that is cut short is still a call, and the finish reason tells.
+    length = next(place for place, chunk in enumerate(chunks) if chunk.delta.tool_calls)
+    (cut,) = server.chat(**fields | {"max_tokens": length}).choices
+    assert (cut.finish_reason, cut.message.tool_calls[0].function.arguments) == ("length", first.function.arguments)
+
+
+def test_allowed_tools_narrow_the_calls_but_not_the_prompt(server, tokenizer):
+    def ask(mode, **fields):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+        return server.chat(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, **fields)
+
+    varied = {"n": 4, "max_tokens": 200, "temperature": 9, "top_p": 1, "seed": 0}
+    required = ask("required", **varied)
+    assert required.usage.prompt_tokens == server.chat(tools=TOOLS).usage.prompt_tokens
+    for response in (required, ask("auto", completion_token_ids=tokenizer.encode("Hm.<tool_call>"), **varied)):
+        assert [choice.message.tool_calls[0].function.name for choice in response.choices] == ["wait"] * 4
+    assert ask("auto").choices[0].message.tool_calls is None
+
+
 def test_a_required_call_is_of_any_tool(server):
     fields = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 9, "top_p": 1, "seed": 0}
     choices = server.chat(tools=TOOLS, n=8, max_tokens=200, **fields).choices
     assert [len(choice.message.tool_calls) for choice in choices] == [1] * 8
     calls = {choice.message.tool_calls[0].function.name: choice.message.tool_calls[0] for choice in choices}
-    assert (set(calls), calls["wait"].function.arguments) == ({"zoom", "wait"}, "{}")
+    assert (set(calls), json.loads(calls["wait"].function.arguments)) == ({"zoom", "wait"}, {})
 
 
 def test_a_call_that_nothing_forces_is_parsed_even_across_a_resumption(server, tokenizer):
@@ -79,7 +108,7 @@ def test_a_call_that_nothing_forces_is_parsed_even_across_a_resumption(server, t
     assert (call.function.name, call.function.arguments) == ("zoom", '{"by": 2}')
 
 
-def test_a_call_that_is_cut_off_is_text(server):
+def test_a_call_that_is_cut_off_before_its_arguments_is_text(server):
     (choice,) = server.chat(tools=TOOLS, tool_choice="required", max_tokens=5).choices
     assert (choice.message.content, choice.message.tool_calls) == ('<tool_call>\n{"n', None)
     assert choice.finish_reason == "length"

@@ -20,7 +20,10 @@ ZOOMED, WAITED = ("zoom", '{"at": "é"}'), ("wait", "{}")
 def parse(pieces):
     parser = CallParser()
     results = [*map(parser.push, pieces), parser.push("", final=True)]
-    return "".join(text for text, _ in results), [call for _, calls in results for call in calls]
+    calls = []
+    for name, arguments in (fragment for _, fragments in results for fragment in fragments):
+        calls.append((name, arguments) if name else (calls[-1][0], calls.pop()[1] + arguments))
+    return "".join(text for text, _ in results), calls
 
 
 @pytest.mark.parametrize(
@@ -34,7 +37,11 @@ def parse(pieces):
         (WAIT.removesuffix("</tool_call>"), "", [WAITED]),
         (ZOOM[:30], ZOOM[:30], []),
         (f"{tagged('[1]')}\n{WAIT}", tagged("[1]"), [WAITED]),
-        (tagged('{"name": "a", "arguments": {"b": NaN}}'), tagged('{"name": "a", "arguments": {"b": NaN}}'), []),
+        (tagged('{"arguments": {"b": NaN}, "name": "a"}'), tagged('{"arguments": {"b": NaN}, "name": "a"}'), []),
+        (ZOOM.partition("é")[0], "", [("zoom", '{"at": "')]),
+        (tagged('{"name": "a", "arguments": {"b": {"c": "}"}}, "id": 1}') + "Hi", "Hi", [("a", '{"b": {"c": "}"}}')]),
+        (tagged('{"name": "a", "arguments": {"b": 1') + ZOOM, "", [("a", '{"b": 1\n'), ZOOMED]),
+        (ZOOM.removesuffix("</tool_call>") + WAIT, "", [ZOOMED, WAITED]),
     ],
 )
 def test_calls_are_taken_out_and_all_else_is_text(answer, text, calls):
@@ -42,7 +49,10 @@ def test_calls_are_taken_out_and_all_else_is_text(answer, text, calls):
 
 
 @settings(deadline=None, derandomize=True, database=None)
-@given(st.lists(st.sampled_from([ZOOM, WAIT, "<tool_call>", "</tool_call>", "<tool", *'<>"\\ \na'])), st.data())
+@given(
+    st.lists(st.sampled_from([ZOOM, ZOOM[:43], WAIT, "<tool_call>", "</tool_call>", "<tool", *'<>{}"\\ \na'])),
+    st.data(),
+)
 def test_any_split_gives_the_same_calls(parts, data):
     answer = "".join(parts)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(answer)))))
@@ -52,11 +62,14 @@ def test_any_split_gives_the_same_calls(parts, data):
 @pytest.mark.parametrize(("parallel", "names"), [(True, ["zoom", "wait"]), (False, ["zoom"])])
 def test_a_choice_numbers_its_calls_and_keeps_the_text_before_them(tokenizer, parallel, names):
     choice = ChatChoice(ChatBody(tools=[{}], parallel_tool_calls=parallel), tokenizer)
-    steps = [("Look.\n", None), (ZOOM, None), (WAIT, "stop")]
+    steps = [("Look.\n", None), (ZOOM[:45], None), (ZOOM[45:] + WAIT, "stop")]
     tokens = [Token(0, Generation([]), place, "", *step) for place, step in enumerate(steps)]
     pieces = [piece for token in tokens for piece in choice.pieces(token)]
     streamed = [call for piece in pieces for call in piece["delta"].get("tool_calls", ())]
-    assert [(call["index"], call["function"]["name"]) for call in streamed] == list(enumerate(names))
+    assert [call["index"] for call in streamed] == [0, *range(len(names))]
+    assert [call["function"]["name"] for call in streamed if "id" in call] == names
+    assert streamed[1] == {"index": 0, "function": {"arguments": ZOOM[45:].partition("}")[0] + "}"}}
     whole = choice.join(pieces)
     assert (whole["message"]["content"], whole["finish_reason"]) == ("Look.", "tool_calls")
+    assert whole["message"]["tool_calls"][0]["function"] == {"name": "zoom", "arguments": ZOOMED[1]}
     assert len({call["id"] for call in whole["message"]["tool_calls"]}) == len(names)
