@@ -23,6 +23,7 @@ from qwen3vl_jax.processing.sources import Fetch
 from qwen3vl_jax.processing.template import ChatTemplate
 from qwen3vl_jax.processing.tokenizer import Tokenizer
 
+_SLICE = 2**16
 _Item = list[MediaPlan]
 """What one placeholder stands for: a clip, a picture, or the pages of a document."""
 
@@ -63,7 +64,8 @@ class Processor:
         fetch: Fetch | None = None,
         max_tokens: int | None = None,
     ) -> Prompt:
-        """The prompt for a chat. One of more than `max_tokens` is refused before any picture is resized."""
+        """The prompt for a chat. One over `max_tokens`, or the model's context, is refused before any resizing."""
+        max_tokens = self.config.text.longest_context if max_tokens is None else max_tokens
         turns, parts = normalise(messages)
         if not isinstance(template_kwargs or {}, Mapping):
             raise InputError(f"The template's variables must be a JSON object, not {template_kwargs!r:.80}.")
@@ -75,6 +77,7 @@ class Processor:
                     f"The chat template wrote {written} {kind} placeholders (token {pad}) for {given} {kind}s. "
                     "Use the template and tokenizer that belong to this config.json."
                 )
+        self._refuse_far_too_long([piece for piece in pieces if isinstance(piece, str)], max_tokens)
         items = self._plan(parts, options, fetch, max_tokens)
         return self._finish(self._expand(pieces, items), items, max_tokens)
 
@@ -89,6 +92,7 @@ class Processor:
         max_tokens: int | None = None,
     ) -> Prompt:
         """For ids with one placeholder an item, or with all of them expanded. An item is a source or a message part."""
+        max_tokens = self.config.text.longest_context if max_tokens is None else max_tokens
         ids = self._checked(token_ids)
         parts = [
             media_part(kind, item if isinstance(item, Mapping) else {kind: item}, index + 1)
@@ -145,15 +149,25 @@ class Processor:
                 raise InputError(f"{value!r:.40} is not a token id. Those are whole numbers from 0 to {limit - 1}.")
         return np.array(values, np.int32)
 
+    def _refuse_far_too_long(self, texts: list[str], max_tokens: int) -> None:
+        """The tokenizer needs a hundred bytes a character, so a text that could exhaust the host is tried in slices."""
+        if sum(map(len, texts)) <= max(8 * max_tokens, _SLICE):
+            return
+        slices = (text[start : start + _SLICE] for text in texts for start in range(0, len(text), _SLICE))
+        for count in itertools.accumulate(len(self.tokenizer.encode_plain(each)) for each in slices):
+            # With room for the words that the cuts went through.
+            if count > 1.01 * max_tokens + 64:
+                raise InputError(f"The prompt has more tokens than the {max_tokens} that fit. Shorten it.")
+
     def _plan(
-        self, parts: list[MediaPart], options: MediaOptions | None, fetch: Fetch | None, max_tokens: int | None
+        self, parts: list[MediaPart], options: MediaOptions | None, fetch: Fetch | None, max_tokens: int
     ) -> list[_Item]:
         options = self._defaults.overridden_by(options)
         items, tokens = [], 0
         for part in parts:
             items.append(plan_media(part, options, self.config.vision, fetch))
             tokens += self._item_tokens(items[-1])
-            if max_tokens is not None and tokens > max_tokens and len(items) < len(parts):
+            if tokens > max_tokens and len(items) < len(parts):
                 raise InputError(
                     f"The first {len(items)} of the prompt's {len(parts)} pictures and clips take {tokens} tokens, "
                     f"but at most {max_tokens} fit. Send fewer, or lower max_pixels or fps."
@@ -194,9 +208,9 @@ class Processor:
             ids += self.tokenizer.encode_plain("".join(map(str, group))) if is_text else group
         return np.array(ids, np.int32)
 
-    def _finish(self, ids: Int32[np.ndarray, " tokens"], items: list[_Item], max_tokens: int | None) -> Prompt:
+    def _finish(self, ids: Int32[np.ndarray, " tokens"], items: list[_Item], max_tokens: int) -> Prompt:
         plans = [plan for item in items for plan in item]
-        if max_tokens is not None and len(ids) > max_tokens:
+        if len(ids) > max_tokens:
             vision = sum(map(self._item_tokens, items))
             advice = f"{vision} are pictures and clips: lower max_pixels or fps." if plans else "Shorten it."
             raise InputError(f"The prompt has {len(ids)} tokens, but at most {max_tokens} fit. {advice}")

@@ -14,7 +14,7 @@ def write_checkpoint(folder, thinking=False, patch_size=16, merge_size=2):
     """All but the weights."""
     write_processor_files(folder, thinking, patch_size, merge_size)
     text = dict(num_hidden_layers=1, hidden_size=16, num_attention_heads=1, num_key_value_heads=1, head_dim=16)
-    text |= dict(intermediate_size=8, vocab_size=320, max_position_embeddings=4096, rms_norm_eps=1e-6)
+    text |= dict(intermediate_size=8, vocab_size=320, max_position_embeddings=2**18, rms_norm_eps=1e-6)
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     vision = dict(depth=1, hidden_size=8, intermediate_size=8, deepstack_visual_indexes=[0], num_heads=1)
     vision |= dict(patch_size=patch_size, temporal_patch_size=2, spatial_merge_size=merge_size)

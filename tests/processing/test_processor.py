@@ -161,3 +161,17 @@ def test_threads_may_share_a_processor(processor):
     chats = [[user(f"<think>{n}", image(noise(70 + n, 90)), video(FRAMES))] for n in range(16)]
     with ThreadPoolExecutor(8) as pool:
         assert list(map(summary, pool.map(processor, chats))) == [summary(processor(chat)) for chat in chats]
+
+
+def test_a_text_far_beyond_the_context_is_refused_without_tokenizing_all_of_it(processor, monkeypatch):
+    encode, read = processor.tokenizer.encode_plain, []
+    monkeypatch.setattr(processor.tokenizer, "encode_plain", lambda text: read.append(len(text)) or encode(text))
+    with pytest.raises(InputError, match="more tokens than the 262144 that fit"):
+        processor([user("7" * 5_000_000)])
+    assert sum(read) < 400_000
+
+
+def test_pictures_beyond_the_context_are_refused_from_their_headers(processor):
+    header = encoded(np.zeros((4096, 4096), bool))[:100]
+    with pytest.raises(InputError, match="first 17 of the prompt's 100"):
+        processor([user(*[image(header, max_pixels=4096**2)] * 100)])

@@ -89,7 +89,7 @@ def test_a_key_in_another_letter_case_is_not_passed_over(folder):
     update(folder / "config.json", text_config=text | {"Rope_Scaling": {"Rope_Type": "yarn", "Factor": 2}})
     update(folder / "preprocessor_config.json", Max_Pixels=4096)
     processor = Processor.from_folder(folder)
-    assert (processor.config.text.longest_context, processor.count_image_tokens(640, 640)) == (8192, 4)
+    assert (processor.config.text.longest_context, processor.count_image_tokens(640, 640)) == (2**19, 4)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "preprocessor_config.json"])
