@@ -3,12 +3,13 @@
 #
 #   scripts/launch_tpu.sh NAME ZONE install
 #   scripts/launch_tpu.sh NAME ZONE evaluate --data gs://BUCKET/OCRBench.tsv --output gs://BUCKET/runs/ocrbench
+#   scripts/launch_tpu.sh NAME ZONE stop
 #
 # The project is gcloud's default, or CLOUDSDK_CORE_PROJECT. JAX_COMPILATION_CACHE_DIR is passed on to the hosts.
 set -euo pipefail
 
 if (($# < 3)); then
-  echo "Usage: $0 NAME ZONE install | evaluate FLAGS..." >&2
+  echo "Usage: $0 NAME ZONE install | stop | evaluate FLAGS..." >&2
   exit 2
 fi
 name=$1 zone=$2
@@ -35,13 +36,22 @@ if [[ $1 == install ]]; then
   exit
 fi
 
-# The hosts' shells read the command again, so each word is quoted for them.
-command="~/qwen3vl-env/bin/qwen3vl $(printf '%q ' "$@")--coordinator auto"
-if [[ -n ${JAX_COMPILATION_CACHE_DIR:-} ]]; then
-  command="JAX_COMPILATION_CACHE_DIR=$(printf '%q' "$JAX_COMPILATION_CACHE_DIR") $command"
+# A command outlives its SSH session, and gcloud starts it again when a connection breaks. A job therefore holds a lock.
+if [[ $1 == stop ]]; then
+  on_all_hosts 'flock -n ~/qwen3vl.lock true || kill "$(cat ~/qwen3vl.pid)"'
+  exit
 fi
-on_all_hosts "$command" || {
+command='exec 9>> ~/qwen3vl.lock
+  flock -n 9 || { echo "A job is still running on this host." >&2; exit 2; }
+  echo $$ > ~/qwen3vl.pid
+  '
+# The hosts' shells read the command again, so each word is quoted for them.
+if [[ -n ${JAX_COMPILATION_CACHE_DIR:-} ]]; then
+  command+="JAX_COMPILATION_CACHE_DIR=$(printf '%q' "$JAX_COMPILATION_CACHE_DIR") "
+fi
+on_all_hosts "${command}exec ~/qwen3vl-env/bin/qwen3vl $(printf '%q ' "$@")--coordinator auto" || {
   status=$?
-  echo "The job ended early. If the slice was preempted, create it again, install, and repeat this command." >&2
+  echo "The job failed, or its connection did. To end what still runs: $0 $name $zone stop" >&2
+  echo "If the slice was preempted, create it again and install. Then repeat this command." >&2
   exit $status
 }

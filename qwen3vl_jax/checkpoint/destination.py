@@ -31,11 +31,12 @@ def writing(folder: Path, source: Path, job: dict[str, Any], overwrite: bool) ->
     marker, text = folder / UNFINISHED, json.dumps(job).encode()
     try:
         names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
+        raise CheckpointError(f"Cannot write {folder}: {error}. Check the path and your access.") from error
+    try:
         if overwrite or UNFINISHED not in names or marker.read_bytes() != text:
             _refuse_to_replace(folder, names, overwrite)
-            # A bucket has no folders, and its client would take this as a request for a new bucket.
-            if not is_remote(folder):
-                folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             # Until the old files are gone, the folder must neither load nor pass for a start on this job.
             marker.write_bytes(b"{}")
             _remove_checkpoint(folder, names)

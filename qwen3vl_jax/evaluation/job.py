@@ -45,7 +45,7 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     """Afterwards the folder has a prediction for every sample. Those that failed before are tried again."""
     # First, because JAX gives the hosts only minutes to find each other's devices.
     memory = min(peers.gather("memory", device_memory()))
-    folder.settings()
+    folder.settings()  # Refuses another format version before anything else in the folder is read.
     saved = folder.predictions()
 
     def is_left(sample: Sample) -> bool:

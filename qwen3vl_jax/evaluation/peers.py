@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -61,7 +62,11 @@ class Peers:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            # When the first host has ended, srun sends the others SIGTERM, and they may still be saving.
+            is_ending = isinstance(error, _Signalled) or (error and self._client)
+            signal.signal(
+                number, signal.SIG_IGN if is_ending and number == signal.SIGTERM else handler or signal.SIG_DFL
+            )
         if isinstance(error, _Signalled):
             self._end(f"Stopped by {signal.Signals(error.args[0]).name}. {RESUME}", 128 + error.args[0])
         if not self._client:
@@ -72,7 +77,7 @@ class Peers:
             if isinstance(error, jax.errors.JaxRuntimeError):
                 # A collective fails when a host dies. If that is the cause, the watcher will name the host.
                 time.sleep(self._timeout + 4 * BEAT_SECONDS)
-            traceback.print_exception(error)
+            _tell("".join(traceback.format_exception(error)))
             self._end(f"{error!r:.300}. {RESUME}", 1)
         else:
             self._finished.set()
@@ -122,7 +127,7 @@ class Peers:
                 self._save()
             except Qwen3VLError as error:
                 message = str(error)
-            print(f"Error: {message}", file=sys.stderr, flush=True)
+            _tell(f"Error: {message}")
             if self._client:
                 self._put("ended", message)
                 # JAX aborts the others once the coordinator has gone, so it lets them save and leave first.
@@ -132,6 +137,12 @@ class Peers:
                 time.sleep(2 * BEAT_SECONDS * (self.index == 0))
         finally:
             os._exit(status)
+
+
+def _tell(text: str) -> None:
+    # If the SSH session has gone, there is still work to save and other hosts to tell.
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
 
 
 def _raise(number: int, frame: Any) -> NoReturn:

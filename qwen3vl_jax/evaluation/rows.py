@@ -6,7 +6,7 @@ import glob
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import IO, Any
@@ -17,7 +17,7 @@ from pyarrow import parquet
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.index import Index
-from qwen3vl_jax.processing.lines import json_row, text_lines
+from qwen3vl_jax.processing.lines import json_row, open_data, text_lines
 
 LONGEST_REFERENCE = 64
 """In VLMEvalKit's files, an `image` cell no longer than this is the index of the row that holds the picture."""
@@ -73,14 +73,8 @@ class Table:
         with self.open() as stream:
             yield from self._read(stream)
 
-    @contextmanager
-    def open(self) -> Iterator[Any]:
-        try:
-            with self.file.open("rb") as stream:
-                yield stream
-        except (OSError, pyarrow.ArrowException) as error:
-            reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-            raise InputError(f"Cannot read {self.file}: {reason}. Check the path, or fetch the file again.") from None
+    def open(self) -> AbstractContextManager[IO[bytes]]:
+        return open_data(self.file, (pyarrow.ArrowException,))
 
     def _parquet(self, stream: IO[bytes]) -> Iterator[Row]:
         # By default a whole row group is read at once, and some files have only one.

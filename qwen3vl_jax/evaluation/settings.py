@@ -14,7 +14,7 @@ import numpy as np
 from etils.epath import Path
 
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
-from qwen3vl_jax.checkpoint.released import Weights
+from qwen3vl_jax.checkpoint.stored import Weights
 from qwen3vl_jax.config import read_json
 from qwen3vl_jax.engine.request import Sampling
 from qwen3vl_jax.processing import MediaOptions, Processor, ReplyStream

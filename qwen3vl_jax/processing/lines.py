@@ -1,11 +1,35 @@
 """The lines of a data file, for evaluation and fine-tuning alike."""
 
+import io
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
+
+from etils.epath import Path
 
 from qwen3vl_jax.config import not_utf8
 from qwen3vl_jax.errors import InputError
+
+
+@contextmanager
+def open_data(path: Path, faults: tuple[type[Exception], ...] = ()) -> Iterator[IO[bytes]]:
+    """A failure to open or to read it, or one of `faults` meanwhile, is an InputError that names it."""
+
+    def refusal(error: Exception) -> InputError:
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+        return InputError(f"Cannot read {path}: {reason}. Check the path, or fetch the file again.")
+
+    try:
+        raw: Any = path.open("rb")
+    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
+        raise refusal(error) from None
+    try:
+        # For each line, a bucket's own `readline` reads five megabytes and seeks back.
+        with raw, io.BufferedReader(raw, 2**16) if isinstance(raw, io.IOBase) else raw as stream:  # type: ignore[type-var]
+            yield stream
+    except (OSError, *faults) as error:
+        raise refusal(error) from None
 
 
 def text_lines(stream: IO[bytes], name: object) -> Iterator[str]:

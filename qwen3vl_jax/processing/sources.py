@@ -17,6 +17,7 @@ from etils import epath
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import limits
+from qwen3vl_jax.processing.lines import open_data
 
 Fetch = Callable[[str], bytes | str | os.PathLike[str]]
 """Turns a path or URL into the file's bytes or a local path, or raises InputError."""
@@ -91,9 +92,12 @@ def fetch_source(source: str) -> bytes | pathlib.Path:
         if scheme in ("http", "https"):
             return _download(source)
         if scheme == "gs":
-            _check_size(epath.Path(source).stat().length)
-            return epath.Path(source).read_bytes()
-    except (OSError, ValueError, RuntimeError, ImportError, http.client.HTTPException) as error:
+            with open_data(epath.Path(source)) as stream:
+                stream.seek(0, os.SEEK_END)
+                _check_size(stream.tell())
+                stream.seek(0)
+                return stream.read()
+    except (OSError, ValueError, RuntimeError, http.client.HTTPException) as error:
         raise InputError(f"It cannot be fetched: {error}.") from None
     raise InputError(f"{scheme}:// is not supported. Give a path, or a file, data, http, https or gs URL.")
 

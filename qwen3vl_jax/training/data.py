@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import Any
 
 import numpy as np
 from etils.epath import Path
@@ -12,7 +12,7 @@ from jaxtyping import Bool
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import MediaOptions, Processor, Prompt, Tokenizer
-from qwen3vl_jax.processing.lines import json_row, text_lines
+from qwen3vl_jax.processing.lines import json_row, open_data, text_lines
 from qwen3vl_jax.processing.messages import media_beside, normalise, refuse_unshown_media
 from qwen3vl_jax.processing.sources import named
 
@@ -37,16 +37,13 @@ class Conversations:
         )
         self._rows: list[tuple[int, int]] = []
         digest, offset = hashlib.sha256(), 0
-        try:
-            with self.path.open("rb") as file:
-                for number, line in enumerate(text_lines(cast(IO[bytes], file), self.path), 1):
-                    if line.strip():
-                        with named(f"{self.path}, line {number}"):
-                            digest.update(json.dumps(_parse(line)).encode())
-                        self._rows.append((number, offset))
-                    offset = file.tell()
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+        with open_data(self.path) as file:
+            for number, line in enumerate(text_lines(file, self.path), 1):
+                if line.strip():
+                    with named(f"{self.path}, line {number}"):
+                        digest.update(json.dumps(_parse(line)).encode())
+                    self._rows.append((number, offset))
+                offset = file.tell()
         if not self._rows:
             raise InputError(f"{self.path} holds no conversations.")
         self.digest = digest.hexdigest()
@@ -56,9 +53,9 @@ class Conversations:
 
     def __getitem__(self, index: int) -> Example:
         number, offset = self._rows[index]
-        with self.path.open("rb") as file, named(f"{self.path}, line {number}"):
+        with open_data(self.path) as file, named(f"{self.path}, line {number}"):
             file.seek(offset)
-            messages, tools = _parse(next(text_lines(cast(IO[bytes], file), self.path)))
+            messages, tools = _parse(next(text_lines(file, self.path)))
             messages = media_beside(self.path.parent, messages)
             prompt = self._processor(
                 messages, tools=tools, add_generation_prompt=False, options=self._options, max_tokens=self._max_tokens

@@ -6,6 +6,7 @@ from qwen3vl_jax.errors import InputError, SetupError
 from qwen3vl_jax.evaluation.dataset import Dataset
 from qwen3vl_jax.evaluation.folder import RunFolder
 from qwen3vl_jax.evaluation.scoring import score_run
+from qwen3vl_jax.processing import fetch_source
 from tests.evaluation.files import pets, saved_run, write
 
 
@@ -76,3 +77,30 @@ def test_data_and_results_may_lie_in_a_bucket(tmp_path, monkeypatch, name):
     data = Dataset("gs://bucket/pets.*")
     assert score_run(data, saved_run("gs://bucket/run", data, "BA"))["score"] == 50
     assert b"data:image/jpeg" in bucket.cat("gs://bucket/run/report.html")
+
+
+def test_a_file_in_a_bucket_is_not_read_again_for_each_line(tmp_path, monkeypatch):
+    content, fetched = write(tmp_path / "a.jsonl", [{"question": "Why?"}] * 1000).read_bytes(), []
+
+    class Object(fsspec.spec.AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            fetched.append(len(content[start:end]))
+            return content[start:end]
+
+    def open_object(self, path, mode):
+        return Object(None, path, mode, size=len(content), cache_type="none")
+
+    monkeypatch.setattr(type(backend.fsspec_backend), "open", open_object)
+    assert len(list(Dataset("gs://bucket/a.jsonl"))) == 1000
+    assert sum(fetched) <= 2 * len(content)
+    assert fetch_source("gs://bucket/a.jsonl") == content
+
+
+def test_a_buckets_own_error_is_one_message(monkeypatch):
+    def refuse(self, path, mode):
+        raise Exception("Invalid Credentials, 401")
+
+    monkeypatch.setattr(type(backend.fsspec_backend), "open", refuse)
+    for read in (Dataset, fetch_source):
+        with pytest.raises(InputError, match=r"gs://bucket/a\.tsv: Invalid Credentials"):
+            read("gs://bucket/a.tsv")

@@ -1,6 +1,9 @@
 """Whole runs of a tiny model, with the official sampling, in this process and in several."""
 
+import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import socket
@@ -12,12 +15,14 @@ from pathlib import Path
 import pytest
 
 from qwen3vl_jax.cli.main import main
+from qwen3vl_jax.evaluation import tasks
 from qwen3vl_jax.evaluation.folder import RunFolder
+from qwen3vl_jax.evaluation.scoring import score_run
 from qwen3vl_jax.evaluation.settings import budgeted, for_sample, official_sampling
 from qwen3vl_jax.evaluation.tasks import find_task
 from qwen3vl_jax.processing import MediaOptions, Processor
 from tests.checkpoints import random_tensors, tiny_config, write_checkpoint
-from tests.evaluation.files import pets, png, predictions, read_json, write
+from tests.evaluation.files import b64, dataset, pets, png, predictions, read_json, saved_run, write
 from tests.processing.samples import numbered_frames, write_clip
 
 ROOT = Path(__file__).parents[2]
@@ -157,6 +162,42 @@ def test_sigterm_ends_a_run_with_a_message(model, hosts, tmp_path):
     wait_for(tmp_path / "run", [BROKEN], [process])
     process.terminate()
     assert "Stopped by SIGTERM. What was finished is saved." in finish(process, 128 + signal.SIGTERM)
+
+
+def test_a_second_sigterm_does_not_cut_the_saving_short():
+    code = """
+import signal
+from qwen3vl_jax.evaluation.peers import Peers
+
+with Peers(60, lambda: (signal.raise_signal(signal.SIGTERM), print("saved", flush=True))):
+    signal.raise_signal(signal.SIGTERM)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (128 + signal.SIGTERM, "saved\n")
+
+
+def test_the_examples_of_the_evaluation_page_run(model, evaluate, endpoint, tmp_path, monkeypatch):
+    page = (ROOT / "docs/evaluation.md").read_text().replace("\\\n", "")
+    page = page.replace("Qwen/Qwen3-VL-2B-Instruct", str(model)).replace("http://localhost:8000/v1", endpoint.url)
+    answer, judge = map(shlex.split, re.findall(r"(?m)^(?:\w+=\S+ )?qwen3vl evaluate (.*)", page))
+    (line,), (task,) = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("json", "python"))
+    monkeypatch.chdir(tmp_path)
+    quick = ["--max-new-tokens", "2", "--max-pixels", str(64 * 96), *SMALL]
+
+    write(tmp_path / "OCRBench.tsv", [{"index": 0, "question": "What?", "answer": "cat", "image": b64(0, 64, 96)}])
+    status, printed = evaluate(*answer, *quick)
+    assert status == 0 and "of 1000" in printed and "1 samples: 0 failed" in printed
+
+    saved_run(tmp_path / "runs/mmmu", dataset(tmp_path / "MMMU_DEV_VAL.tsv", pets(1)), ["It barks"])
+    assert "mmmu: 100.00 of 100" in evaluate(*judge)[1]
+
+    (tmp_path / "cat.jpg").write_bytes(png())
+    (sample,) = dataset(tmp_path / "chats.jsonl", [json.loads(line)])
+    assert (sample.id, len(Processor.from_folder(model)(sample.messages()).media)) == ("q1", 1)
+
+    monkeypatch.setattr(tasks, "TASKS", (*tasks.TASKS, eval(task, vars(tasks))))
+    data = dataset(tmp_path / "InfoVQA_VAL.tsv", [{"question": "Who?", "answer": "Anna"}])
+    assert score_run(data, saved_run(tmp_path / "runs/infovqa", data, ["Anne"]))["score"] == 75
 
 
 def test_hosts_that_do_not_share_the_output_folder_all_stop_and_say_so(model, hosts, tmp_path):

@@ -1,8 +1,5 @@
-import json
 import shutil
-import threading
 from html.parser import HTMLParser
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -135,31 +132,6 @@ def test_other_data_is_not_scored_against_a_run(tmp_path):
 
 def test_progress_takes_its_speed_from_this_attempt_alone():
     assert describe(1100, 2000, 1000, 40) == "1,100 of 2,000 samples, 2.50 samples/s, 0:06:00 left"
-
-
-@pytest.fixture
-def endpoint(monkeypatch):
-    """It answers with the `statuses` first, and then reads B from whatever barks."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            case = json.loads(body["messages"][-1]["content"])
-            server.asked.append((self.path, self.headers["Authorization"], body["model"], case))
-            self.send_response(server.statuses.pop(0) if server.statuses else 200)
-            self.end_headers()
-            verdict = "B" if "barks" in case["response"] else "NO_ANSWER"
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    monkeypatch.setattr("qwen3vl_jax.evaluation.judge.RETRY_SECONDS", (0, 0))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.statuses, server.url = [], [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
 
 
 def test_the_judge_reads_only_unparsed_answers_and_each_once(tmp_path, endpoint, evaluate, monkeypatch):

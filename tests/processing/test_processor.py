@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,3 +176,12 @@ def test_pictures_beyond_the_context_are_refused_from_their_headers(processor):
     header = encoded(np.zeros((4096, 4096), bool))[:100]
     with pytest.raises(InputError, match="first 17 of the prompt's 100"):
         processor([user(*[image(header, max_pixels=4096**2)] * 100)])
+
+
+def test_the_example_of_the_inputs_page_runs(instruct_folder, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/inputs.md").read_text()
+    (tmp_path / "Qwen3-VL-2B-Instruct").symlink_to(instruct_folder)
+    Image.new("RGB", (2048, 2048)).save(tmp_path / "photo.jpg")
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    assert names["prompt"].media[0].grid_thw == (1, 64, 64)
