@@ -25,6 +25,8 @@ __all__ = [
 ]
 
 DEFAULT_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
+DEMO = "demo"
+"""The name of the bundled model: a check of the installation, which knows only coloured shapes."""
 
 _HOMES = {
     "Model": "api",

@@ -7,20 +7,19 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from etils.epath import Path
 from jax.sharding import Mesh
 
 from qwen3vl_jax import DEFAULT_MODEL
-from qwen3vl_jax.checkpoint.folder import open_weights
+from qwen3vl_jax.checkpoint.folder import fp8_block, open_weights
 from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, is_hub_id, locate
-from qwen3vl_jax.checkpoint.load import load_parameter
 from qwen3vl_jax.checkpoint.load import load_params as load_tree
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
 from qwen3vl_jax.config import Config, read_json
 from qwen3vl_jax.engine.engine import Engine
 from qwen3vl_jax.engine.feed import feed
+from qwen3vl_jax.engine.quantisation import Quantisation, fp8_block_of
 from qwen3vl_jax.engine.request import Delta, Generation, Sampling
 from qwen3vl_jax.engine.runner import Runner
 from qwen3vl_jax.engine.setup import choose_mesh, make_steps, use_compilation_cache
@@ -104,6 +103,7 @@ def load(
     dtype: Any = "auto",
     mesh: Mesh | Mapping[str, int] | str | None = None,
     kernels: str = "auto",
+    quantize: str = "auto",
     scan_layers: bool | None = None,
     processor: Processor | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -116,25 +116,28 @@ def load(
     """
     checked_limits = Limits(**limits)
     use_compilation_cache()
-    folder = locate(os.fspath(model), revision, SETTINGS_FILES)
+    folder = locate(model, revision, SETTINGS_FILES)
 
     @cache
-    def prepare(config: Config) -> tuple[Processor, Steps]:
-        own = processor or Processor.from_folder(folder)
-        return own, make_steps(config, own, choose_mesh(config, mesh), dtype, kernels, checked_limits, scan_layers)
+    def prepare(config: Config, fp8_block: int | None) -> tuple[Processor, Steps]:
+        own, quantisation = processor or Processor.from_folder(folder), Quantisation.choose(quantize, fp8_block)
+        settings = dtype, kernels, checked_limits, scan_layers, quantisation
+        return own, make_steps(config, own, choose_mesh(config, mesh), *settings)
 
     if is_hub_id(os.fspath(model)):
         # A mesh that cannot work is refused before the weights are downloaded.
-        prepare(Config.from_folder(folder))
-    weights = open_weights(locate(os.fspath(model), revision))
+        prepare(Config.from_folder(folder), fp8_block(folder / "config.json"))
+        # The cache names a folder after its commit, so these weights are those settings' own.
+        locate(model, folder.name)
+    weights = open_weights(folder)
     config, (defaults, stop_token_ids) = weights.config, _generation_defaults(folder)
-    processor, steps = prepare(config)
-    done, total = 0, sum(math.prod(each.shape) for each in parameters(config))
+    processor, steps = prepare(config, fp8_block_of(weights))
+    done, total, read = 0, sum(math.prod(each.shape) for each in parameters(config)), steps.packing.loader(weights)
 
-    def load_one(parameter: Parameter) -> jax.Array:
+    def load_one(parameter: Parameter) -> Any:
         nonlocal done
-        value = load_parameter(weights, steps.mesh, steps.packing.dtype, parameter)
-        done += value.size
+        value = read(parameter)
+        done += math.prod(parameter.shape)
         if progress:
             progress(done, total)
         return value
@@ -151,7 +154,7 @@ def load_params(
     mesh: Mesh | None = None,
 ) -> tuple[Config, Params]:
     """The config and parameters for `Qwen3VL.apply`, sharded by their logical axes. By default, on the first device."""
-    weights = open_weights(locate(os.fspath(model), revision))
+    weights = open_weights(locate(model, revision))
     return weights.config, load_tree(weights, mesh or make_mesh({}), jnp.dtype(dtype))
 
 

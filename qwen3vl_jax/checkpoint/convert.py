@@ -15,9 +15,9 @@ from qwen3vl_jax.checkpoint.hub import locate_in_place
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.checkpoint.orbax import FORMAT_VERSION, MANIFEST, write_params
 from qwen3vl_jax.checkpoint.safetensors import INDEX, read_header, write_file
-from qwen3vl_jax.checkpoint.stored import PIECE_BYTES, StoredWeights, Tensor, byte_count
+from qwen3vl_jax.checkpoint.stored import PIECE_BYTES, StoredWeights, Tensor, byte_count, named_dtype
 from qwen3vl_jax.config import Config, read_json
-from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.errors import CheckpointError
 from qwen3vl_jax.processing import Processor
 
 Location = str | os.PathLike[str]
@@ -81,8 +81,7 @@ def _copying(
     changes: Changes = None,
 ) -> Iterator[list[tuple[Parameter, str, Tensor]]]:
     """Yields the tensors to write, and adds the settings. The source is checked before the destination is touched."""
-    if dtype not in (None, "bfloat16", "float32"):
-        raise InputError(f"The dtype {dtype!r} is not bfloat16 or float32. Leave it out to keep the checkpoint's own.")
+    dtype = dtype and named_dtype(dtype).name
     settings, shards = locate_in_place(source, revision)
     weights = open_weights(settings, shards)
     if changes:

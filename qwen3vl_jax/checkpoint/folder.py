@@ -16,16 +16,18 @@ def open_weights(folder: Path, shards: Path | None = None) -> StoredWeights:
     refuse_unfinished(folder)
     # The version comes first, since a newer folder may spell its config otherwise.
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
-    config, block = Config.from_folder(folder), _fp8_block(folder / "config.json")
+    config, block = Config.from_folder(folder), fp8_block(folder / "config.json") or FP8_BLOCK
     if manifest:
         return converted_weights(config, folder, manifest, block)
     return released_weights(config, read_folder(folder, shards), str(shards or folder), block)
 
 
-def _fp8_block(path: Path) -> int:
-    match (read_json(path).get("quantization_config") or {}).get("weight_block_size"):
+def fp8_block(path: Path) -> int | None:
+    """What a config.json says. None if it does not speak of FP8."""
+    quantization = read_json(path).get("quantization_config") or {}
+    match quantization.get("weight_block_size"):
         case None:
-            return FP8_BLOCK
+            return FP8_BLOCK if quantization else None
         case [int(rows), columns] if rows == columns and rows > 0:
             return rows
         case other:

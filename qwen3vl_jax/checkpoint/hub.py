@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from etils.epath import Path
 
+from qwen3vl_jax import DEMO
 from qwen3vl_jax.errors import CheckpointError
 
 SETTINGS_FILES = ("*.json", "*.jinja", "merges.txt")
@@ -29,6 +30,8 @@ def locate(
     model: str | os.PathLike[str], revision: str | None = None, files: Sequence[str] = SETTINGS_FILES + WEIGHT_FILES
 ) -> Path:
     """The folder itself, local or `gs://`, or the hub's cache once the repository's `files` are in it."""
+    if model == DEMO:
+        return Path(__file__).parent.parent / DEMO
     model = os.fspath(model)
     folder = _download(model, revision, files) if is_hub_id(model) else Path(model).expanduser()
     if not folder.is_dir():

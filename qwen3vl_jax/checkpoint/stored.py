@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.config import Config
-from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.errors import CheckpointError, SetupError
 
 Region = tuple[slice, ...]
 """A box in a tensor: a start and a stop for every axis."""
@@ -52,14 +53,19 @@ class Stored:
         values = self.values[region]
         if self.scales is None:
             return values
-        rows, columns = (np.arange(part.start, part.stop) // self.block for part in region[-2:])
-        scales = self.scales[(*region[:-2], *whole(self.scales.shape[-2:]))]
+        decoded = self.scales_at(region[:-2], *(np.arange(part.start, part.stop) for part in region[-2:]))
+        decoded = decoded.astype(np.float32, copy=False)
         # Looking the 256 codes up is several times faster than numpy's cast.
         codes = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32)
-        decoded = np.empty(values.shape, np.float32)
         for matrix in np.ndindex(values.shape[:-2]):
-            np.multiply(codes[values[matrix].view(np.uint8)], scales[matrix][:, columns][rows], out=decoded[matrix])
+            decoded[matrix] *= codes[values[matrix].view(np.uint8)]
         return decoded
+
+    def scales_at(self, matrices: Region, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Those of the given rows and columns of the values."""
+        assert self.scales is not None
+        scales = self.scales[(*matrices, *whole(self.scales.shape[-2:]))]
+        return scales.take(columns // self.block, -1).take(rows // self.block, -2)
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,12 @@ class _Cast:
 
     def __getitem__(self, region: Region) -> np.ndarray:
         return self.stored.read(region).astype(self.dtype, copy=False)
+
+
+def named_dtype(choice: Any) -> np.dtype:
+    if choice not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
+        raise SetupError(f"--dtype {choice} is neither bfloat16 nor float32.")
+    return jnp.dtype(choice)
 
 
 def whole(shape: tuple[int, ...]) -> Region:

@@ -27,7 +27,7 @@ def bench(
     """Measure speed with random weights. --model may be a size, such as 8B; nothing is downloaded for it."""
     if output and not output.parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no such folder.")
-    config = flags.config()
+    config, quantisation = flags.architecture()
     import jax
 
     from qwen3vl_jax.benchmark.inputs import Workloads
@@ -73,7 +73,9 @@ def bench(
 
     if kernels_alone and kernels.name != "xla":
         show(kernel_figures(config, kernels, dtype, machine, short))
-    model = random_model(config, flags.mesh, dtype=dtype, kernels=flags.kernels, limits=Limits(**flags.limits))
+    model = random_model(
+        config, flags.mesh, dtype=dtype, kernels=flags.kernels, limits=Limits(**flags.limits), quantisation=quantisation
+    )
     report["kernels"] = model.engine.steps.model.kernels.name
     show(chain(request_figures(model, workloads, machine), decode_figures(model, workloads.decode, machine)))
     print(f"Compiling {len(model.engine.steps.programs)} programs took {model.engine.steps.compile_seconds:.0f} s.")

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from qwen3vl_jax import DEMO
 from qwen3vl_jax.cli.options import ModelFlags, progress_bar, stderr
 from qwen3vl_jax.errors import InputError
 
@@ -29,6 +30,8 @@ def finetune(
     seed: Annotated[int, Option(min=0, help="Of the order of the rows, and of the LoRA factors.")] = 0,
 ) -> None:
     """Fine-tune on conversations. --max-model-len is the longest one, and a device's tokens in one pass (4,096)."""
+    if flags.quantize not in ("auto", "none"):
+        raise InputError("Fine-tuning has no 8-bit weights. Leave --quantize out, and give it when you run the result.")
     import jax
     import jax.numpy as jnp
 
@@ -67,7 +70,7 @@ def finetune(
     folder.claim(
         # The hub's cache names a folder after its commit, which pins the base for resuming and for export.
         {
-            "model": flags.model if on_hub else str(RunFolder(flags.model).path),
+            "model": flags.model if on_hub or flags.model == DEMO else str(RunFolder(flags.model).path),
             "revision": base.name if on_hub else None,
         }
         | {"data": rows.digest, "dtype": dtype.name, "freeze": layout.freeze, "lora_rank": lora_rank}

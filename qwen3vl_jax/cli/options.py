@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 from rich.console import Console
 from typer import Option
 
-from qwen3vl_jax import DEFAULT_MODEL
+from qwen3vl_jax import DEFAULT_MODEL, DEMO
 from qwen3vl_jax.errors import SetupError
 
 if TYPE_CHECKING:
     from qwen3vl_jax.api import Model
     from qwen3vl_jax.config import Config
+    from qwen3vl_jax.engine.quantisation import Quantisation
 
 stderr = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
-ModelName = Annotated[str, Option("--model", help="A hub id, a safetensors folder or a converted folder.")]
+DEMO_NOTE = "a check of the installation, which knows only coloured shapes"
+ModelName = Annotated[str, Option("--model", help=f"A hub id, a checkpoint's folder, or demo: {DEMO_NOTE}.")]
 Revision = Annotated[str | None, Option("--revision", help="A branch, tag or commit on the hub.")]
 
 
@@ -38,6 +40,7 @@ class ModelFlags:
     dtype: Annotated[str, _flag("Devices", "auto, bfloat16 or float32.")] = "auto"
     mesh: Annotated[str | None, _flag("Devices", "Such as tensor=4,expert=2. By default one is chosen.")] = None
     kernels: Annotated[str, _flag("Devices", "auto, xla, gpu or tpu.")] = "auto"
+    quantize: Annotated[str, _flag("Devices", "8-bit weights: int8, fp8, none, or auto for as stored.")] = "auto"
     prefill_chunk: Annotated[
         int, _flag("Limits", "The most tokens in one step.", "--prefill-chunk", "--max-num-batched-tokens")
     ] = 2048
@@ -54,19 +57,23 @@ class ModelFlags:
             name: getattr(self, name) for name in ("prefill_chunk", "max_model_len", "max_num_seqs", "kv_cache_tokens")
         }
 
-    def config(self) -> "Config":
-        """The architecture alone. A released model's size, or its id on the hub, needs no download."""
+    def architecture(self) -> "tuple[Config, Quantisation | None]":
+        """Without the weights. A released model's size, or its id on the hub, needs no download."""
         from etils import epath
 
+        from qwen3vl_jax.checkpoint.folder import fp8_block
         from qwen3vl_jax.checkpoint.hub import locate
+        from qwen3vl_jax.checkpoint.stored import FP8_BLOCK
         from qwen3vl_jax.config import PRESETS, Config, read_json
+        from qwen3vl_jax.engine.quantisation import Quantisation
 
-        size = re.sub(r"^(QWEN/)?QWEN3-VL-|-(INSTRUCT|THINKING)(-FP8)?$", "", self.model.upper())
-        if size in PRESETS and not Path(self.model).exists():
-            return PRESETS[size]
-        if Path(self.model).is_file():
-            return Config.from_dict(read_json(epath.Path(self.model)), self.model)
-        return Config.from_folder(locate(self.model, self.revision, ["config.json"]))
+        name, path = self.model.upper(), epath.Path(self.model)
+        size = re.sub(r"^(QWEN/)?QWEN3-VL-|(-INSTRUCT|-THINKING)?(-FP8)?$", "", name)
+        if size in PRESETS and not path.exists():
+            return PRESETS[size], Quantisation.choose(self.quantize, FP8_BLOCK if name.endswith("-FP8") else None)
+        if not Path(self.model).is_file():
+            path = locate(self.model, self.revision, ["config.json"]) / "config.json"
+        return Config.from_dict(read_json(path), str(path)), Quantisation.choose(self.quantize, fp8_block(path))
 
     def start_jax(self) -> None:
         """Joins the other hosts, if any. Call it once, before anything touches a device."""
@@ -81,11 +88,13 @@ class ModelFlags:
             sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
             os.dup2(2, 1)
         warn_of_unused_gpu()
+        if self.model == DEMO:
+            stderr.print(f"The demo model is {DEMO_NOTE}.")
 
     def load(self, **overrides: Any) -> "Model":
         from qwen3vl_jax.api import load
 
-        settings = {name: getattr(self, name) for name in ("revision", "dtype", "mesh", "kernels")}
+        settings = {name: getattr(self, name) for name in ("revision", "dtype", "mesh", "kernels", "quantize")}
         with progress_bar("Loading") as progress:
             return load(self.model, progress=progress, **(settings | self.limits | overrides))
 

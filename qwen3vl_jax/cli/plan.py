@@ -22,18 +22,17 @@ def plan(
     """Tell whether a model fits a slice, or find the smallest that would do. --model may be a size, such as 32B."""
     # Planning must neither take hold of this machine's accelerators nor let libtpu ask the cloud about it.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    from qwen3vl_jax.checkpoint.stored import named_dtype
     from qwen3vl_jax.engine.sizes import Limits
     from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
     from qwen3vl_jax.planning.slices import CHIPS, find_slices
     from qwen3vl_jax.sharding import parse_mesh
 
-    if flags.dtype not in ("auto", "bfloat16", "float32"):
-        raise SetupError(f"The dtype {flags.dtype!r} is not one of auto, bfloat16 and float32.")
-    config, limits = flags.config(), Limits(**flags.limits)
-    dtype, mesh = flags.dtype.replace("auto", "bfloat16"), parse_mesh(flags.mesh) if flags.mesh else None
+    (config, quantisation), mesh = flags.architecture(), parse_mesh(flags.mesh) if flags.mesh else None
+    settings = named_dtype(flags.dtype.replace("auto", "bfloat16")), Limits(**flags.limits), quantisation
 
     def smallest(family: str) -> "Plan | None":
-        plans = (make_plan(config, each, None, dtype, limits) for each in find_slices(family))
+        plans = (make_plan(config, each, None, *settings) for each in find_slices(family))
         return next((each for each in plans if each.obstacle is None), None)
 
     summaries = []
@@ -43,7 +42,7 @@ def plan(
         slices = find_slices(name)
         if mesh and len(slices) > 1:
             raise SetupError("--mesh needs a whole slice's name, such as --topology v6e-32.")
-        found = (len(slices) > 1 and smallest(name)) or make_plan(config, slices[-1], mesh, dtype, limits)
+        found = (len(slices) > 1 and smallest(name)) or make_plan(config, slices[-1], mesh, *settings)
         if compile and found.sizes:
             found = compile_plan(found, planned_steps(found))
         other = smallest(slices[0].family) if found.sizes is None else None

@@ -1,4 +1,4 @@
-"""The engine's own layout of the parameters: projections of one input fused, and layers stacked for a scan.
+"""The engine's own layout of the parameters: projections of one input fused, perhaps in eight bits, and layers stacked.
 
 It is built a layer at a time, so the devices never hold a second copy of the model.
 """
@@ -6,7 +6,7 @@ It is built a layer at a time, so the devices never hold a second copy of the mo
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -14,14 +14,18 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from qwen3vl_jax.checkpoint.load import Loader
+from qwen3vl_jax.checkpoint.load import load_fp8, load_parameter
 from qwen3vl_jax.checkpoint.names import Parameter, ParamPath, parameters
+from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.quantisation import Axes, Quantisation, fp8_block_of, input_axis, is_quantised, placed
 from qwen3vl_jax.kernels.experts import Stack
 from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.sharding import on_mesh
 
 Flat = dict[ParamPath, Any]
+Loader = Callable[[Parameter], jax.Array | tuple[jax.Array, jax.Array]]
+"""Gives a parameter's values, or its FP8 codes and scales."""
 
 _FUSED_AXES = {"qkv_proj": ("heads", None, "embed"), "gate_up_proj": ("mlp", None, "embed")}
 
@@ -33,6 +37,7 @@ class Packing:
     dtype: Any
     scan_layers: bool | None = None
     """None leaves it to the platform."""
+    quantisation: Quantisation | None = None
 
     @property
     def stacked(self) -> bool:
@@ -57,6 +62,19 @@ class Packing:
                     flat |= _under(_numbered(prefix, index), layer)
         return traverse_util.unflatten_dict(flat)
 
+    def loader(self, weights: StoredWeights) -> Loader:
+        """An FP8 checkpoint's codes go to the devices as they are, if those are what the engine holds."""
+        quantisation = self.quantisation
+        keep = quantisation == Quantisation(jnp.float8_e4m3fn, fp8_block_of(weights))
+
+        def load(each: Parameter) -> Any:
+            if not (quantisation and keep and is_quantised(each.path)):
+                return load_parameter(weights, self.mesh, self.dtype, each)
+            blocks = quantisation.blocks(self.mesh, each.axes, each.shape)
+            return load_fp8(weights.stored[each], self.mesh, each, input_axis(each.axes), blocks)
+
+        return load
+
     def pack(self, load: Loader) -> Params:
         flat = {each.path: load(each) for each in self._outside_layers}
         for prefix, count in self._towers.items():
@@ -80,7 +98,7 @@ class Packing:
         function: Callable = self._insert if self.stacked else self._fuse
         return {
             prefix: jax.jit(
-                function,
+                partial(function, prefix),
                 out_shardings=shardings(self._layer_shapes(prefix, count if self.stacked else None)),
                 donate_argnums=0 if self.stacked else (),
             )
@@ -106,35 +124,43 @@ class Packing:
         return [each for each in self._parameters if each.path[:2] == _numbered(prefix, index)]
 
     def _layer_shapes(self, prefix: ParamPath, count: int | None = None) -> Flat:
-        layer = {each.path[2:]: each for each in self._layer(prefix, 0)}
-        fused = jax.eval_shape(
-            self._fuse, {path: jax.ShapeDtypeStruct(each.shape, self.dtype) for path, each in layer.items()}
-        )
-        shapes = {}
-        for path, value in fused.items():
-            axes, shape = _FUSED_AXES.get(path[-1]) or layer[path].axes, value.shape
-            if count:
-                axes, shape = (None, *axes), (count, *shape)
-            shapes[path] = on_mesh(self.mesh, axes, shape, self.dtype)
-        return shapes
+        layer = {each.path[2:]: jax.ShapeDtypeStruct(each.shape, self.dtype) for each in self._layer(prefix, 0)}
+        fused = jax.eval_shape(partial(self._fuse, prefix), layer)
+        return {path: placed(self.mesh, self._axes(prefix, path), value, count) for path, value in fused.items()}
 
-    def _fuse(self, layer: Flat) -> Flat:
+    def _axes(self, prefix: ParamPath, path: ParamPath) -> Axes:
+        return _FUSED_AXES.get(path[-1]) or next(each.axes for each in self._layer(prefix, 0) if each.path[2:] == path)
+
+    def _fuse(self, prefix: ParamPath, layer: Flat) -> Flat:
+        if prefix[0] == "visual":
+            return layer
         text, layer = self.config.text, dict(layer)
-        if ("self_attn", "q_proj", "weight") in layer:
-            q, k, v = (layer.pop(("self_attn", f"{name}_proj", "weight")) for name in "qkv")
+
+        def qkv(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             copies = self.kv_heads // text.num_kv_heads
             k, v = (jnp.repeat(x.reshape(text.num_kv_heads, text.head_dim, -1), copies, axis=0) for x in (k, v))
             # Each KV head lies beside its own queries, so sharding the first axis keeps them together.
-            layer["self_attn", "qkv_proj"] = jnp.concatenate([q.reshape(self.kv_heads, -1, text.hidden_size), k, v], 1)
-        if ("mlp", "gate_proj", "weight") in layer:
+            return jnp.concatenate([q.reshape(self.kv_heads, -1, q.shape[-1]), k, v], 1)
+
+        def gate_up(*halves: jax.Array) -> jax.Array:
             groups = math.gcd(text.intermediate_size, self.mesh.shape["tensor"])
-            halves = [layer.pop(("mlp", name, "weight")) for name in ("gate_proj", "up_proj")]
-            layer["mlp", "gate_up_proj"] = jnp.concatenate([x.reshape(groups, -1, text.hidden_size) for x in halves], 1)
+            return jnp.concatenate([x.reshape(groups, -1, x.shape[-1]) for x in halves], 1)
+
+        def join(module: str, name: str, function: Callable, *parts: str) -> None:
+            weights = [layer.pop((module, f"{part}_proj", "weight")) for part in parts]
+            layer[module, name] = jax.tree.map(function, *weights)
+
+        join("self_attn", "qkv_proj", qkv, "q", "k", "v")
+        if not text.experts:
+            join("mlp", "gate_up_proj", gate_up, "gate", "up")
+        for path, weight in layer.items():
+            if self.quantisation and is_quantised(prefix + path):
+                layer[path] = self.quantisation.apply(self.mesh, self._axes(prefix, path), weight)
         return layer
 
-    def _insert(self, stack: Flat, layer: Flat, index: int) -> Flat:
+    def _insert(self, prefix: ParamPath, stack: Flat, layer: Flat, index: int) -> Flat:
         return jax.tree.map(
-            lambda all, one: jax.lax.dynamic_update_index_in_dim(all, one, index, 0), stack, self._fuse(layer)
+            lambda all, one: jax.lax.dynamic_update_index_in_dim(all, one, index, 0), stack, self._fuse(prefix, layer)
         )
 
 

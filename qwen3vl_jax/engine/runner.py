@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from qwen3vl_jax.checkpoint.load import Loader
 from qwen3vl_jax.engine.batches import EncodeBatch, ForwardBatch, HistoryBatch, Pick, SampleBatch, picks_of
-from qwen3vl_jax.engine.packing import zeros
+from qwen3vl_jax.engine.packing import Loader, zeros
 from qwen3vl_jax.engine.sampling import Sampled
 from qwen3vl_jax.engine.scheduler import PlacedBlock, Plan
 from qwen3vl_jax.engine.steps import Steps

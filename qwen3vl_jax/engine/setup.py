@@ -11,9 +11,11 @@ from etils.epath import Path
 from jax.sharding import Mesh
 
 from qwen3vl_jax.checkpoint.names import parameters
+from qwen3vl_jax.checkpoint.stored import named_dtype
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.hosts import least
 from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.sizes import Limits, fit_sizes
 from qwen3vl_jax.engine.steps import Steps
 from qwen3vl_jax.errors import SetupError
@@ -58,9 +60,7 @@ def choose_mesh(config: Config, mesh: Mesh | Mapping[str, int] | str | None) -> 
 def choose_dtype(choice: Any, config: Config, mesh: Mesh, kernels: str) -> Any:
     """`auto` is bfloat16, except on a CPU with room for float32, which is several times faster there."""
     if choice != "auto":
-        if choice not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
-            raise SetupError(f"The dtype {choice!r} is not one of auto, bfloat16 and float32.")
-        return jnp.dtype(choice)
+        return named_dtype(choice)
     if mesh.devices.flat[0].platform != "cpu" or kernels == "gpu":
         return jnp.dtype(jnp.bfloat16)
     fits = 4 * sum(math.prod(each.shape) for each in parameters(config)) < 0.6 * host_memory()
@@ -80,23 +80,25 @@ def make_steps(
     kernels: str = "auto",
     limits: Limits | None = None,
     scan_layers: bool | None = None,
+    quantisation: Quantisation | None = None,
 ) -> Steps:
     """Refuses a model that is too large for the devices before any weight is read."""
     platform = mesh.devices.flat[0].platform
     dtype = choose_dtype(dtype, config, mesh, kernels)
-    packing = Packing(config, mesh, dtype, scan_layers)
+    packing = Packing(config, mesh, dtype, scan_layers, quantisation)
     free, weights = _free_bytes(mesh), device_bytes(packing.shapes)
     held, room = (weights * len(mesh.local_devices), host_memory()) if free is None else (weights, free)
     if held >= room:
         raise SetupError(
-            f"On the mesh {format_mesh(mesh.shape)} the {dtype} weights take {held / 2**30:.1f} GiB of the "
+            f"On the mesh {format_mesh(mesh.shape)} the {jnp.dtype(quantisation.dtype) if quantisation else dtype} weights take {held / 2**30:.1f} GiB of the "
             f"{room / 2**30:.1f} GiB that {'this host' if free is None else 'a device'} has. "
             "Run `qwen3vl plan` to see which slice would fit."
             + (" It assumes XLA_PYTHON_CLIENT_MEM_FRACTION=0.92, which the commands set." if platform == "gpu" else "")
         )
-    chosen = choose_kernels(kernels, config, mesh, dtype)
-    if kernels == "auto":
-        chosen = tried(chosen, config, dtype, lambda passed: bool(least(mesh, [passed])[0]))
+    chosen = choose_kernels(kernels, config, mesh, dtype, quantisation.block if quantisation else None)
+    if kernels == "auto" or chosen.name == "xla":
+        codes = quantisation and quantisation.dtype
+        chosen = tried(chosen, config, dtype, lambda passed: bool(least(mesh, [passed])[0]), codes)
     spare = None if free is None else free - weights
     pages_for = platform if chosen.name == "xla" else chosen.name
     sizes = fit_sizes(

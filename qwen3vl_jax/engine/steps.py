@@ -26,15 +26,6 @@ from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.model.qwen3vl import take_features
 from qwen3vl_jax.sharding import on_mesh
 
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    "gpu": {
-        # It counts the donated cache against a limit that has already been lowered by it, and recomputes for nothing.
-        "xla_disable_hlo_passes": "rematerialization",
-        # cuBLAS needs no tuning of Triton kernels for each product of each bucket.
-        "xla_gpu_enable_triton_gemm": False,
-    }
-}
-
 
 class State(struct.PyTreeNode):
     """What stays on the devices between steps. Along each first axis, one shard's part follows another's."""
@@ -123,7 +114,7 @@ class Steps:
     def compile(self, programs: Iterable[tuple[str, int]]) -> None:
         """Needs no weights, and no devices but a topology's. Each compiles while the next is traced."""
         start = time.perf_counter()
-        options = COMPILER_OPTIONS.get(self.mesh.devices.flat[0].platform)
+        options = _compiler_options(self.mesh.devices.flat[0].platform, self.packing.quantisation is not None)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
             jobs = {key: pool.submit(self.lower(*key).compile, options) for key in programs if key not in self.programs}
         self.programs |= {key: job.result() for key, job in jobs.items()}
@@ -149,6 +140,21 @@ class Steps:
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             step = jax.jit(function, donate_argnums=1, out_shardings=outputs)
             return step.lower(self.packing.shapes, self.state_shapes, batch)
+
+
+def _compiler_options(platform: str, eight_bit: bool) -> dict[str, Any]:
+    if platform != "gpu":
+        return {}
+    # This pass counts the donated cache against a limit that has already been lowered by it, and recomputes for nothing.
+    options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+    if eight_bit:
+        # Triton's products decode a weight as they read it. cuBLAS would need it written out first.
+        return options | {
+            "xla_gpu_cublas_fallback": False,
+            "xla_gpu_experimental_enable_subchannel_dequantisation_fusion": True,
+        }
+    # cuBLAS needs no tuning for each product of each bucket.
+    return options | {"xla_gpu_enable_triton_gemm": False}
 
 
 def _put(store: Array, rows: Any, values: Any) -> Array:

@@ -1,7 +1,6 @@
 """New weights for a running engine, checked in full before the old ones are touched."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +8,10 @@ import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 
-from qwen3vl_jax.checkpoint.load import Loader, load_parameter
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
 from qwen3vl_jax.checkpoint.released import released_weights
 from qwen3vl_jax.checkpoint.stored import StoredWeights, check_tensors
-from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.packing import Loader, Packing
 from qwen3vl_jax.errors import CheckpointError
 from qwen3vl_jax.sharding import on_mesh
 
@@ -36,4 +34,4 @@ def checked_loader(packing: Packing, new: StoredWeights | Mapping[str, Any]) -> 
         )
     if new.config != packing.config:
         raise CheckpointError("The new weights are of another architecture, or differ in whether the head is tied.")
-    return partial(load_parameter, new, packing.mesh, packing.dtype)
+    return packing.loader(new)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import SetupError
-from qwen3vl_jax.kernels import examples, xla
+from qwen3vl_jax.kernels import cudnn, examples, xla
 from qwen3vl_jax.kernels.backend import Kernels
 
 CHOICES = ("auto", "xla", "gpu", "tpu")
@@ -21,11 +21,14 @@ GPU_JAX, INTERPRETED_GPU_JAX = (0, 11, 2), (0, 12, 1)
 TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-4}
 """On `examples.relative_error`. Two right bfloat16 kernels differ by about 5e-3, and one missed key in 300 by 6e-2."""
 
+_LARGE_RANGES = partial(xla.range_attention, block=xla.ACCELERATOR_BLOCK)
+_LARGE_PAGED = partial(xla.paged_attention, block=xla.ACCELERATOR_BLOCK)
+
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(choice: str, config: Config, mesh: Mesh, dtype: Any) -> Kernels:
-    """The platform's kernels where they cover this model, else XLA with a warning that says why."""
+def choose_kernels(choice: str, config: Config, mesh: Mesh, dtype: Any, block: int | None = None) -> Kernels:
+    """The platform's kernels where they cover this model, else XLA with a warning. `block` is that of FP8 weights."""
     if choice not in CHOICES:
         raise SetupError(f"There are no kernels called {choice!r}. Choose from {', '.join(CHOICES)}.")
     device = mesh.devices.flat[0]
@@ -36,6 +39,9 @@ def choose_kernels(choice: str, config: Config, mesh: Mesh, dtype: Any) -> Kerne
     if choice == "xla" or (platform == "cpu" and not interpret):
         return xla_kernels(mesh)
     obstacle = _tpu_obstacle(config, mesh) if platform == "tpu" else _gpu_obstacle(config, mesh, dtype, interpret)
+    if obstacle and platform == "gpu" and _suits_cudnn(config, device, dtype):
+        log.warning("Using cuDNN and XLA in place of the Pallas kernels: %s.", obstacle)
+        return replace(xla_kernels(mesh), range_attention=cudnn.range_attention, paged_attention=cudnn.paged_attention)
     if obstacle:
         log.warning("Using XLA in place of the Pallas kernels: %s.", obstacle)
         return xla_kernels(mesh)
@@ -54,8 +60,8 @@ def choose_kernels(choice: str, config: Config, mesh: Mesh, dtype: Any) -> Kerne
         )
         kernels = Kernels("gpu", ranges, paged, grouped, (64, 128), mesh)
     experts = config.text.experts
-    if experts and (experts.intermediate_size % 128 or config.text.hidden_size % 128):
-        log.warning("Using XLA for the experts: the kernel needs widths that are multiples of 128.")
+    if experts and any(size % 128 for size in (experts.intermediate_size, config.text.hidden_size, block or 0)):
+        log.warning("Using XLA for the experts: the kernel needs widths and FP8 blocks that are multiples of 128.")
         kernels = replace(kernels, grouped_matmul=xla.grouped_matmul)
     return kernels
 
@@ -63,16 +69,19 @@ def choose_kernels(choice: str, config: Config, mesh: Mesh, dtype: Any) -> Kerne
 def xla_kernels(mesh: Mesh) -> Kernels:
     if mesh.devices.flat[0].platform == "cpu":
         return Kernels(mesh=mesh)
-    # A GPU returns to the host for every turn of a loop of unknown length, so its blocks are large.
-    ranges, paged = partial(xla.range_attention, block=1024), partial(xla.paged_attention, block=1024)
-    return Kernels("xla", ranges, paged, tile_heights=(16, 256), mesh=mesh)
+    return Kernels("xla", _LARGE_RANGES, _LARGE_PAGED, tile_heights=(16, 256), mesh=mesh)
 
 
-def tried(kernels: Kernels, config: Config, dtype: Any, all_agree: Callable[[bool], bool] = bool) -> Kernels:
-    """Runs each kernel once against the reference, and puts XLA in the place of any that fails on any host."""
+def tried(
+    kernels: Kernels, config: Config, dtype: Any, all_agree: Callable[[bool], bool] = bool, codes: Any = None
+) -> Kernels:
+    """Runs each kernel once against the reference, and puts XLA in the place of any that fails on any host.
+
+    `codes` is the type of 8-bit experts.
+    """
     mesh, text, vision = kernels.mesh, config.text, config.vision
     assert mesh is not None
-    if kernels.name == "xla":
+    if kernels == xla_kernels(mesh):
         return kernels
     heads, kv_heads = text.num_heads // mesh.shape["tensor"], max(1, text.num_kv_heads // mesh.shape["tensor"])
     trials = {
@@ -82,7 +91,9 @@ def tried(kernels: Kernels, config: Config, dtype: Any, all_agree: Callable[[boo
         ),
     }
     if text.experts:
-        trials["grouped_matmul"] = examples.grouped_example([1, 0], 2, kernels.tile_heights[0], 512, 256, dtype)
+        trials["grouped_matmul"] = examples.grouped_example(
+            [1, 0], 2, kernels.tile_heights[0], 512, 256, dtype, codes, 4
+        )
     for operation, arguments in trials.items():
         arguments = jax.device_put(arguments, mesh.local_devices[0])
         try:
@@ -111,6 +122,13 @@ def _gpu_obstacle(config: Config, mesh: Mesh, dtype: Any, interpret: bool) -> st
     if config.text.head_dim % 16 or max(config.text.head_dim, config.vision.head_dim) > 128:
         return "they need a decoder head size that is a multiple of 16, and no head wider than 128"
     return None
+
+
+def _suits_cudnn(config: Config, device: Any, dtype: Any) -> bool:
+    """From Ampere on."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    heads_fit = all(size % 8 == 0 and size <= 128 for size in (config.text.head_dim, config.vision.head_dim))
+    return major.isdecimal() and int(major) >= 8 and dtype == jnp.bfloat16 and heads_fit
 
 
 def _tpu_obstacle(config: Config, mesh: Mesh) -> str | None:

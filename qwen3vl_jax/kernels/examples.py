@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qwen3vl_jax.kernels.quantised import Quantised
 from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles, offsets
 
 
@@ -40,9 +41,21 @@ def paged_example(
     return _normal(rng, dtype, tokens or seqs, heads, head_dim), cache, batch, np.asarray(3, np.int32)
 
 
-def grouped_example(groups: Sequence[int], live: int, height: int, inputs: int, outputs: int, dtype: Any) -> tuple:
+def grouped_example(
+    groups: Sequence[int],
+    live: int,
+    height: int,
+    inputs: int,
+    outputs: int,
+    dtype: Any,
+    codes: Any = None,
+    blocks: int = 1,
+) -> tuple:
+    """With `codes`, the weights are `Quantised` to that type."""
     rng = np.random.default_rng(0)
-    weights = _normal(rng, dtype, max(groups) + 1, inputs, outputs, scale=inputs**-0.5)
+    weights: Any = _normal(rng, dtype, max(groups) + 1, inputs, outputs, scale=inputs**-0.5)
+    if codes:
+        weights = Quantised.of(weights, codes, blocks)
     tiles: Any = (np.asarray(groups, np.int32), np.asarray(live, np.int32))
     return _normal(rng, dtype, len(groups) * height, inputs), weights, Tiles(*tiles)
 

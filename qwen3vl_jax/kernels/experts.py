@@ -44,7 +44,8 @@ def mix_experts(
     count = jax.tree.leaves(down)[0].shape[-3]
     first_group = down.layer * count if isinstance(down, Stack) else 0
     first_product, second_product = (
-        lax.collapse(each.values, 0, 2) if isinstance(each, Stack) else each.astype(x.dtype) for each in (gate_up, down)
+        jax.tree.map(lambda stack: lax.collapse(stack, 0, 2), each.values) if isinstance(each, Stack) else each
+        for each in (gate_up, down)
     )
     tokens, chosen = routing.experts.shape
     choices = tokens * chosen

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
+from qwen3vl_jax.kernels.quantised import Quantised
 from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles
 from qwen3vl_jax.kernels.xla import LOWEST, einsum
 
@@ -115,7 +116,7 @@ def paged_attention(
     return jnp.where((batch.slots >= 0)[:, None, None], out, 0)
 
 
-def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = False) -> Array:
+def grouped_matmul(x: Array, weights: Array | Quantised, tiles: Tiles, interpret: Any = False) -> Array:
     """The grid covers only live tiles. A matrix's columns are fetched once for all the tiles that use them."""
     (rows, inputs), outputs = x.shape, weights.shape[-1]
     height = rows // len(tiles.groups)
@@ -124,19 +125,30 @@ def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = Fals
     def kernel(_: Ref, x_ref: Ref, weights_ref: Ref, out_ref: Ref) -> None:
         out_ref[...] = einsum("ri,io->ro", x_ref[...], weights_ref[...]).astype(x.dtype)
 
+    def eight_bit_kernel(_: Ref, x_ref: Ref, values_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
+        size, total = inputs // scales_ref.shape[0], jnp.zeros(out_ref.shape, jnp.float32)
+        for block in range(scales_ref.shape[0]):
+            run = pl.ds(block * size, size)
+            codes = values_ref[run, :].astype(jnp.float32).astype(x.dtype)
+            total += einsum("ri,io->ro", x_ref[:, run], codes) * scales_ref[pl.ds(block, 1), :]
+        out_ref[...] = total.astype(x.dtype)
+
+    def columns_of(stack: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, stack.shape[1], width), lambda column, tile, groups: (groups[tile], 0, column))
+
     return pl.pallas_call(
-        kernel,
+        eight_bit_kernel if isinstance(weights, Quantised) else kernel,
         out_shape=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(outputs // width, jnp.maximum(tiles.live, 1)),
             in_specs=[
                 pl.BlockSpec((height, inputs), lambda column, tile, groups: (tile, 0)),
-                pl.BlockSpec((None, inputs, width), lambda column, tile, groups: (groups[tile], 0, column)),
+                *map(columns_of, jax.tree.leaves(weights)),
             ],
             out_specs=pl.BlockSpec((height, width), lambda column, tile, groups: (tile, column)),
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
         name="grouped_matmul",
         interpret=interpret,
-    )(tiles.groups, x, weights)
+    )(tiles.groups, x, *jax.tree.leaves(weights))

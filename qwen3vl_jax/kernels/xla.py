@@ -18,6 +18,9 @@ from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles
 # Finite, so that a query which has seen no key yet subtracts a number from the -inf of a masked score.
 LOWEST = -1e30
 
+ACCELERATOR_BLOCK = 1024
+"""A GPU returns to the host for every turn of a loop of unknown length, so its blocks are large."""
+
 KeyBlock = Callable[[Array], tuple[Array, Array]]
 
 
@@ -73,10 +76,11 @@ def paged_attention(
 def grouped_matmul(
     x: Float[Array, "rows inputs"], weights: Float[Array, "groups inputs outputs"], tiles: Tiles
 ) -> Float[Array, "rows outputs"]:
+    """The weights may be `Quantised`."""
     x = x.reshape(len(tiles.groups), -1, x.shape[-1])
 
     def multiply(tile: Array, out: Array) -> Array:
-        return out.at[tile].set(einsum("ri,io->ro", x[tile], weights[tiles.groups[tile]], x.dtype))
+        return out.at[tile].set(einsum("ri,io->ro", x[tile], weights[tiles.groups[tile]].astype(x.dtype), x.dtype))
 
     out = lax.fori_loop(0, tiles.live, multiply, jnp.zeros((*x.shape[:2], weights.shape[-1]), x.dtype))
     return lax.collapse(out, 0, 2)
@@ -114,13 +118,13 @@ def _empty_softmax(shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
     return jnp.full(shape[:-1], LOWEST, jnp.float32), jnp.zeros(shape[:-1], jnp.float32), jnp.zeros(shape, jnp.float32)
 
 
-def _blocks(x: Array, size: int, mode: str = "constant") -> Array:
+def in_blocks(x: Array, size: int, mode: str = "constant") -> Array:
     x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1), mode)
     return x.reshape(-1, size, *x.shape[1:])
 
 
 def _query_tiles(x: Array, kv_heads: int, size: int) -> Float[Array, "tiles h g q d"]:
-    return _blocks(x.reshape(len(x), kv_heads, -1, x.shape[-1]), size).transpose(0, 2, 3, 1, 4)
+    return in_blocks(x.reshape(len(x), kv_heads, -1, x.shape[-1]), size).transpose(0, 2, 3, 1, 4)
 
 
 def _from_query_tiles(tiles: Float[Array, "tiles h g q d"], like: Array) -> Array:
@@ -159,14 +163,14 @@ def _attend(
         total = jnp.maximum(total, 1)
         return (acc / total[..., None]).astype(q.dtype), peak + jnp.log(total)
 
-    tiled_ranges = jax.tree.map(lambda x: _blocks(x, tile, "edge"), ranges)
+    tiled_ranges = jax.tree.map(lambda x: in_blocks(x, tile, "edge"), ranges)
     out, log_total = lax.map(attend_tile, (_query_tiles(q, kv_heads, tile), tiled_ranges))
     return _from_query_tiles(out, q), log_total
 
 
 def _range_forward(q: Array, k: Array, v: Array, ranges: KeyRanges, block: int) -> tuple[Array, tuple]:
     block = min(block, len(q))
-    keys, values = _blocks(k, block), _blocks(v, block)
+    keys, values = in_blocks(k, block), in_blocks(v, block)
     out, log_total = _attend(q, lambda index: (keys[index], values[index]), ranges, k.shape[1], block, block)
     return out, (q, k, v, ranges, out, log_total)
 
@@ -175,7 +179,7 @@ def _range_backward(block: int, saved: tuple, d_out: Array) -> tuple[Array, Arra
     """Recomputes each block's weights from the log-sum-exp. A loop of unknown length has no automatic gradient."""
     q, k, v, ranges, out, log_total = saved
     block = min(block, len(q))
-    keys, values = _blocks(k, block), _blocks(v, block)
+    keys, values = in_blocks(k, block), in_blocks(v, block)
 
     def backward_tile(d_kv: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
         queries, out, d_out, log_total, ranges = inputs
@@ -196,7 +200,7 @@ def _range_backward(block: int, saved: tuple, d_out: Array) -> tuple[Array, Arra
         return (dk, dv), dq
 
     tiles = [_query_tiles(x, k.shape[1], block) for x in (q, out, d_out)]
-    tiled_ranges = jax.tree.map(lambda x: _blocks(x, block, "edge"), ranges)
+    tiled_ranges = jax.tree.map(lambda x: in_blocks(x, block, "edge"), ranges)
     zeros = jnp.zeros(keys.shape, jnp.float32)
     d_kv, dq = lax.scan(backward_tile, (zeros, zeros), (*tiles, log_total, tiled_ranges))
     dk, dv = (lax.collapse(x, 0, 2)[: len(k)].astype(k.dtype) for x in d_kv)

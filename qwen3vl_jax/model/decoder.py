@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int32
 
 from qwen3vl_jax.config import TextConfig
 from qwen3vl_jax.kernels.experts import Routing
-from qwen3vl_jax.model.layers import Linear, RMSNorm, Table, parameter, project, run_layers
+from qwen3vl_jax.model.layers import Linear, RMSNorm, Table, parameter, project, project_fused, run_layers
 from qwen3vl_jax.model.rotary import Rotation, text_rotation
 
 Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
@@ -83,7 +83,7 @@ class Attention(nn.Module):
     def __call__(self, x: Float[Array, "tokens hidden"], rotate: Rotation, attend: Callable) -> tuple[Array, Any]:
         config, head_dim = self.config, self.config.head_dim
         if self.has_variable("params", "qkv_proj"):
-            fused = _fused(x, self.get_variable("params", "qkv_proj"))
+            fused = project_fused(x, self.get_variable("params", "qkv_proj"))
             q, k, v = jnp.split(fused, [fused.shape[-1] - 2 * head_dim, fused.shape[-1] - head_dim], axis=-1)
         else:
             q = Linear(("heads", config.num_heads * head_dim), name="q_proj")(x)
@@ -101,7 +101,7 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
         if self.has_variable("params", "gate_up_proj"):
-            halves = jnp.split(_fused(x, self.get_variable("params", "gate_up_proj")), 2, axis=-1)
+            halves = jnp.split(project_fused(x, self.get_variable("params", "gate_up_proj")), 2, axis=-1)
             gate, up = (half.reshape(len(x), -1) for half in halves)
         else:
             gate, up = (
@@ -125,8 +125,3 @@ class SparseMLP(nn.Module):
         count, hidden, width = ("experts", experts.count), ("embed", x.shape[-1]), experts.intermediate_size
         gate_up = parameter(self, "gate_up_experts", count, hidden, (None, 2 * width))
         return mix(x, routing, gate_up, parameter(self, "down_experts", count, (None, width), hidden))
-
-
-def _fused(x: Float[Array, "tokens hidden"], weight: Float[Array, "groups outputs hidden"]) -> Array:
-    """Several projections that the engine has packed into one. A group is never split between devices."""
-    return project(x, jax.lax.collapse(weight, 0, 2)).reshape(len(x), *weight.shape[:2])

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels.experts import Stack
+from qwen3vl_jax.kernels.quantised import Quantised
 from qwen3vl_jax.kernels.xla import einsum
 
 Params = dict[str, Any]
@@ -36,8 +37,10 @@ class LowRank(NamedTuple):
 
 
 def project(
-    x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"] | LowRank, dtype: Any = None
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"] | LowRank | Quantised, dtype: Any = None
 ) -> Array:
+    if isinstance(weight, Quantised):
+        return weight.product(x)
     if isinstance(weight, LowRank):
         return project(x, weight.weight, dtype) + project(project(x, weight.a), weight.b, dtype)
     product, weight = partial(einsum, "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"), weight.astype(x.dtype)
@@ -52,6 +55,13 @@ def project(
     if dtype == jnp.float32:
         return wide(x, weight)
     return lax.platform_dependent(x, weight, cpu=wide, default=partial(product, dtype=x.dtype))
+
+
+def project_fused(x: Float[Array, "tokens inputs"], weight: Float[Array, "groups outputs inputs"] | Quantised) -> Array:
+    """Several projections that the engine has packed into one. A group is never split between devices."""
+    if isinstance(weight, Quantised):
+        return project(x, weight).reshape(len(x), weight.groups, -1)
+    return project(x, lax.collapse(weight, 0, 2)).reshape(len(x), len(weight), -1)
 
 
 class Linear(nn.Module):

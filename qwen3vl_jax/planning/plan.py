@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.quantisation import Quantisation, is_quantised
 from qwen3vl_jax.engine.setup import device_bytes
 from qwen3vl_jax.engine.sizes import Limits, Sizes, cache_bytes_per_token, fit_sizes
 from qwen3vl_jax.engine.steps import Steps
@@ -37,6 +38,7 @@ class Plan:
     sizes: Sizes | None
     """None if the model does not fit."""
     obstacle: str | None = None
+    quantisation: Quantisation | None = None
     programs: dict[str, dict[str, int]] = field(default_factory=dict)
     """The compiler's memory figures, once compiled."""
 
@@ -67,13 +69,24 @@ def make_plan(
     mesh: dict[str, int] | None = None,
     dtype: Any = jnp.bfloat16,
     limits: Limits | None = None,
+    quantisation: Quantisation | None = None,
 ) -> Plan:
     dtype, chip = jnp.dtype(dtype), slice.chip
     mesh = mesh or mesh_shapes(config, slice.devices)[0]
     check_mesh(config, mesh, slice.devices)
     replica: Any = AbstractMesh(tuple({**mesh, "data": 1}[axis] for axis in MESH_AXES), MESH_AXES)
-    weights = device_bytes(Packing(config, replica, dtype, scan_layers=True).shapes)
-    plan = Plan(config, slice, mesh, dtype, weights, decode_bytes(config, replica, dtype), None)
+    weights = device_bytes(Packing(config, replica, dtype, True, quantisation).shapes)
+    plan = Plan(
+        config,
+        slice,
+        mesh,
+        dtype,
+        weights,
+        decode_bytes(config, replica, dtype, bool(quantisation)),
+        None,
+        None,
+        quantisation,
+    )
     if weights >= chip.memory:
         return replace(
             plan, obstacle=f"The weights take {weights / 2**30:.1f} of {chip.memory / 2**30:.1f} GiB a device."
@@ -86,8 +99,8 @@ def make_plan(
     return replace(plan, sizes=sizes)
 
 
-def decode_bytes(config: Config, mesh: Any, dtype: Any) -> int:
-    """The decoder's weights and the head; of the experts, a device's share of the chosen ones."""
+def decode_bytes(config: Config, mesh: Any, dtype: Any, eight_bit: bool) -> int:
+    """The decoder's weights and the head, scales aside; of the experts, a device's share of the chosen ones."""
     total, experts = 0, config.text.experts
     for each in parameters(config):
         if each.path[0] == "visual" or ("embed_tokens" in each.path and not config.text.tie_embeddings):
@@ -95,7 +108,7 @@ def decode_bytes(config: Config, mesh: Any, dtype: Any) -> int:
         shape = list(on_mesh(mesh, each.axes, each.shape, dtype).sharding.shard_shape(each.shape))
         if experts and "experts" in each.axes:
             shape[0] = math.ceil(shape[0] * experts.per_token / experts.count)
-        total += math.prod(shape) * jnp.dtype(dtype).itemsize
+        total += math.prod(shape) * (1 if eight_bit and is_quantised(each.path) else jnp.dtype(dtype).itemsize)
     return total
 
 
@@ -111,7 +124,7 @@ def planned_steps(plan: Plan) -> Steps:
         raise SetupError("--compile needs a TPU slice or H100s.")
     mesh = make_mesh({**plan.mesh, "data": 1}, devices)
     model = Qwen3VL(plan.config, plan.dtype, choose_kernels("auto", plan.config, mesh, plan.dtype))
-    return Steps(model, Packing(plan.config, mesh, plan.dtype), plan.sizes)
+    return Steps(model, Packing(plan.config, mesh, plan.dtype, None, plan.quantisation), plan.sizes)
 
 
 def compile_plan(plan: Plan, steps: Steps) -> Plan:

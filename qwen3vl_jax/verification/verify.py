@@ -16,6 +16,7 @@ from qwen3vl_jax.checkpoint.convert import export
 from qwen3vl_jax.checkpoint.folder import open_weights
 from qwen3vl_jax.checkpoint.hub import is_remote, locate
 from qwen3vl_jax.checkpoint.orbax import MANIFEST
+from qwen3vl_jax.checkpoint.stored import named_dtype
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import MediaOptions, Processor, load_image
 from qwen3vl_jax.verification.reference import Reference
@@ -38,8 +39,7 @@ def verify(
     **engine: Any,
 ) -> list[Comparison]:
     """`reference` is the checkpoint for transformers, if not the same one. The other keywords are those of `load`."""
-    if dtype not in TOLERANCE:
-        raise InputError(f"The dtype {dtype!r} is not one of {' and '.join(TOLERANCE)}.")
+    dtype = named_dtype(dtype).name
     tolerance = TOLERANCE[dtype] if tolerance is None else tolerance
     picture = load_image(image) if image else _sample_picture()
     folder = locate(model, revision)

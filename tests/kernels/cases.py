@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import jax.numpy as jnp
+
 from qwen3vl_jax.kernels.examples import grouped_example, paged_example, range_example
 
 CASES = {
@@ -29,4 +31,9 @@ CASES = {
     "idle_shard": ("paged_attention", partial(paged_example, [], [], 2, 1, seqs=2, tokens=16)),
     "experts_out_of_order": ("grouped_matmul", partial(grouped_example, [2, 0, 0, 1], 3, 64, 768, 256)),
     "experts_in_tall_tiles": ("grouped_matmul", partial(grouped_example, [1, 0], 2, 128, 128, 384)),
+    "experts_in_int8": ("grouped_matmul", partial(grouped_example, [1, 0], 2, 64, 384, 256, codes=jnp.int8)),
+    "experts_in_fp8_blocks": (
+        "grouped_matmul",
+        partial(grouped_example, [1, 0], 2, 128, 384, 128, codes=jnp.float8_e4m3fn, blocks=3),
+    ),
 }

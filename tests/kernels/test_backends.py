@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qwen3vl_jax.kernels import xla
+from qwen3vl_jax.kernels import cudnn, xla
 from qwen3vl_jax.kernels.choose import GPU_JAX, INTERPRETED_GPU_JAX, TOLERANCE
 from qwen3vl_jax.kernels.examples import relative_error
+from qwen3vl_jax.kernels.quantised import Quantised
 from tests.kernels.cases import CASES
 
 PLATFORM = jax.default_backend()
@@ -29,6 +30,9 @@ def softmax_attention(q, k, v):
 def definition(operation, first, second, third, fourth=None):
     if operation == "grouped_matmul":
         tiles = first.astype(np.float64).reshape(len(third.groups), -1, first.shape[-1])
+        if isinstance(second, Quantised):
+            scales = np.repeat(second.scales, second.shape[1] // second.scales.shape[1], axis=1)
+            second = np.asarray(second.values).astype(np.float64) * np.asarray(scales)
         return np.concatenate(tiles @ second[third.groups])
     out = np.zeros(first.shape)
     if operation == "range_attention":
@@ -76,6 +80,17 @@ def test_gpu_kernel_matches_xla(operation, example):
         from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
 
         assert not get_races().races_found
+
+
+@pytest.mark.parametrize("name", [name for name, (operation, _) in CASES.items() if "attention" in operation])
+def test_the_calls_to_cudnn_match_xla(name, monkeypatch):
+    """Without a GPU, JAX's own stand-in takes cuDNN's place. These windows send some cases past the largest."""
+    monkeypatch.setattr(cudnn, "TILE", 128)
+    monkeypatch.setattr(cudnn, "WINDOWS", (384, 1024))
+    operation, example = CASES[name]
+    arguments, implementation = example(jnp.bfloat16), "cudnn" if PLATFORM == "gpu" else "xla"
+    actual = jax.jit(partial(getattr(cudnn, operation), implementation=implementation))(*arguments)
+    assert_close(operation, arguments, actual, definition(operation, *arguments))
 
 
 def reference_ragged_paged_attention(*arguments, num_kv_pages_per_block, num_queries_per_block, **options):

@@ -10,20 +10,35 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from qwen3vl_jax.kernels.gpu.softmax import Ref, operand_smem
+from qwen3vl_jax.kernels.quantised import Quantised
 from qwen3vl_jax.kernels.ragged import Tiles
 
 
-def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = None) -> Array:
+def grouped_matmul(x: Array, weights: Array | Quantised, tiles: Tiles, interpret: Any = None) -> Array:
     (rows, inputs), outputs = x.shape, weights.shape[-1]
     height, width, depth = rows // len(tiles.groups), math.gcd(outputs, 128), 64
+    scratch = [operand_smem(height, width), *[operand_smem(2, depth, width)] * isinstance(weights, Quantised)]
 
-    def kernel(x_ref: Ref, weights_ref: Ref, groups_ref: Ref, live_ref: Ref, out_ref: Ref, out_smem: Ref) -> None:
+    def kernel(x_ref: Ref, groups_ref: Ref, live_ref: Ref, *refs: Ref) -> None:
+        weights_ref, *scales_refs, out_ref = refs[: -len(scratch)]
+        out_smem, *decoded_smem = refs[-len(scratch) :]
         tile, column = lax.axis_index("tile"), lax.axis_index("column")
         group = groups_ref[tile]
 
+        def decode(step: Array, codes_smem: Ref) -> Ref:
+            """The tensor cores may still be reading the other slot."""
+            block = lax.div(step * depth, inputs // scales_refs[0].shape[1])
+            scales = scales_refs[0].at[group, block, pl.ds(column * width, width)]
+            scales = plgpu.load(scales, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+            codes = plgpu.load(codes_smem, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+            slot = decoded_smem[0].at[lax.rem(step, 2)]
+            slot[...] = (codes * lax.broadcast_in_dim(scales, codes.shape, [1])).astype(x.dtype)
+            plgpu.commit_smem()
+            return slot
+
         def multiply(acc: Ref) -> Array:
-            def accumulate(_: Any, x_smem: Ref, weights_smem: Ref) -> None:
-                plgpu.wgmma(acc, x_smem, weights_smem)
+            def accumulate(steps: Any, x_smem: Ref, weights_smem: Ref) -> None:
+                plgpu.wgmma(acc, x_smem, decode(steps[0], weights_smem) if scales_refs else weights_smem)
                 plgpu.wgmma_wait(1)  # The product before this one, whose operands `delay_release` has kept until now.
 
             plgpu.emit_pipeline(
@@ -47,9 +62,9 @@ def grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = None
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
-        scratch_types=[operand_smem(height, width)],
+        scratch_types=scratch,
         grid=(len(tiles.groups), outputs // width),
         grid_names=("tile", "column"),
         kernel_name="grouped_matmul",
         interpret=interpret,
-    )(x, weights, tiles.groups, tiles.live.reshape(1))
+    )(x, tiles.groups, tiles.live.reshape(1), *jax.tree.leaves(weights))

@@ -1,0 +1,93 @@
+"""Attention through cuDNN, for the GPUs that our own kernels do not cover. Arguments are as in `kernels.xla`.
+
+cuDNN has neither pages nor, before Hopper, packing. So each tile of queries is one call, on the smallest of a few
+windows of keys that holds all it sees, with the ranges as a mask.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qwen3vl_jax.kernels import xla
+from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch
+
+TILE = 1024
+WINDOWS = (2048, 8192, 32_768, 65_536)
+"""A step in which a tile sees more keys than the last takes the XLA path."""
+
+Window = Callable[[Array, int], tuple[Array, Array, Array]]
+"""Takes the first key wanted and a size. Gives that many keys and values from about there, and where they begin."""
+
+
+def range_attention(q: Array, k: Array, v: Array, ranges: KeyRanges, implementation: Any = "cudnn") -> Array:
+    # cuDNN wants even lengths.
+    keys, values = (jnp.pad(x, ((0, -len(x) % 64), (0, 0), (0, 0))) for x in (k, v))
+
+    def window(first: Array, size: int) -> tuple[Array, Array, Array]:
+        first = jnp.minimum(first, len(keys) - size)
+        return lax.dynamic_slice_in_dim(keys, first, size), lax.dynamic_slice_in_dim(values, first, size), first
+
+    sizes = sorted({min(size, len(keys)) for size in WINDOWS})
+    otherwise = partial(xla.range_attention, q, k, v, ranges, xla.ACCELERATOR_BLOCK)
+    return _attend(q, ranges, window, sizes, len(keys), otherwise, implementation)
+
+
+def paged_attention(
+    q: Array, cache: Array, batch: PagedBatch, first_page: Array, implementation: Any = "cudnn"
+) -> Array:
+    """Decodes take the XLA path, which reads only live pages."""
+    on_xla = partial(xla.paged_attention, cache=cache, first_page=first_page, block=xla.ACCELERATOR_BLOCK)
+    seqs, page_size = len(batch.lengths), cache.shape[1]
+    decodes = on_xla(q[:seqs], batch=batch.replace(chunks=None))
+    if batch.chunks is None:
+        return decodes
+
+    def window(first: Array, size: int) -> tuple[Array, Array, Array]:
+        # A range starts where its sequence does, which is at the start of a page.
+        pages = jnp.take(batch.pages, first // page_size + jnp.arange(size // page_size), mode="clip")
+        rows = lax.collapse(cache[first_page + pages], 0, 2).astype(q.dtype)
+        return rows[:, 0::2], rows[:, 1::2], first
+
+    keys = len(batch.pages) * page_size
+    sizes = sorted({-(-min(size, keys) // page_size) * page_size for size in WINDOWS})
+    otherwise = partial(on_xla, q, batch=batch.replace(num_decodes=jnp.zeros(1, jnp.int32)))
+    return _attend(q, batch.chunks, window, sizes, keys, otherwise, implementation).at[:seqs].add(decodes)
+
+
+def _attend(
+    q: Array,
+    ranges: KeyRanges,
+    window: Window,
+    sizes: list[int],
+    keys: int,
+    otherwise: Callable[[], Array],
+    implementation: Any,
+) -> Array:
+    tile = min(TILE, len(q) + -len(q) % 64)
+    start, end = (xla.in_blocks(x, tile, "edge") for x in (ranges.start, ranges.end))
+
+    def attend(size: int, queries: Array, start: Array, end: Array) -> Array:
+        k, v, first = window(start[0], size)
+        key = first + jnp.arange(size)
+        mask = (start[:, None] <= key) & (key < end[:, None])
+        # With the length cuDNN skips the window's unused tail.
+        length = jnp.clip(end[-1:] - first, 1, size)
+        out = jax.nn.dot_product_attention(
+            queries, k, v, mask=mask, key_value_seq_lengths=length, implementation=implementation
+        )
+        return jnp.where((start < end)[:, None, None], out, 0)
+
+    def attend_tile(inputs: tuple[Array, Array, Array]) -> Array:
+        _, start, end = inputs
+        return lax.switch((end[-1] - start[0] > jnp.array(sizes)).sum(), [partial(attend, x) for x in sizes], *inputs)
+
+    def all_tiles() -> Array:
+        return lax.collapse(lax.map(attend_tile, (xla.in_blocks(q, tile), start, end)), 0, 2)[: len(q)]
+
+    if keys <= sizes[-1]:
+        return all_tiles()
+    return lax.cond((end[:, -1] - start[:, 0]).max() <= sizes[-1], all_tiles, otherwise)

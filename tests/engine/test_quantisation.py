@@ -1,0 +1,67 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from qwen3vl_jax import load
+from qwen3vl_jax.checkpoint.names import parameters
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.quantisation import is_quantised
+from qwen3vl_jax.kernels import quantised
+from qwen3vl_jax.kernels.quantised import Quantised
+from tests.checkpoint.formats import FP8, small_config, with_fp8
+from tests.checkpoint.formats import quantised as as_fp8
+from tests.checkpoints import SMALL_ENGINE, random_tensors, write_checkpoint
+
+
+def codes_of(model):
+    return {x.dtype.name for x in jax.tree.leaves(model.engine.runner.params) if x.dtype.itemsize == 1}
+
+
+@pytest.mark.parametrize(("dtype", "blocks", "step"), [(jnp.int8, 1, 1 / 254), (FP8, 3, 1 / 28)])
+def test_both_products_use_weights_that_are_within_half_a_step(dtype, blocks, step):
+    rng = np.random.default_rng(0)
+    weight, x = rng.normal(size=(768, 5)).astype(np.float32), rng.normal(size=(2, 768)).astype(np.float32)
+    weight[:256] *= 100
+    weight[:, 2] = 0
+    made = Quantised.of(weight, dtype, blocks)
+    decoded = np.asarray(made.astype(np.float32))
+    error, largest = (np.abs(each).reshape(blocks, -1, 5).max(1) for each in (decoded - weight, weight))
+    assert (error <= 1.001 * step * largest).all()
+    for product in (quantised._fused, quantised._block_by_block):
+        np.testing.assert_allclose(product(made, x), x @ decoded.astype(np.float64), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("moe", "settings"), [(False, {"mesh": "tensor=4"}), (True, {"mesh": "tensor=2,expert=2", "scan_layers": True})]
+)
+def test_int8_answers_as_a_wide_model_of_the_rounded_weights(tmp_path, moe, settings):
+    config = small_config(moe=moe, text={"num_hidden_layers": 2})
+    tensors = random_tensors(config)
+    rounded = dict(tensors)
+    for each in parameters(Config.from_dict(config)):
+        if is_quantised(each.path):
+            step = np.abs(tensors[each.hf_name]).max(1, keepdims=True) / 127
+            rounded[each.hf_name] = np.round(tensors[each.hf_name] / step) * step
+    narrow = load(write_checkpoint(tmp_path / "narrow", config, tensors), quantize="int8", **SMALL_ENGINE | settings)
+    wide = load(write_checkpoint(tmp_path / "wide", config, rounded), **SMALL_ENGINE)
+    assert (codes_of(narrow), codes_of(wide)) == ({"int8"}, set())
+
+    def answer(model):
+        return model.generate("What is this?", temperature=0, max_new_tokens=4, ignore_eos=True).logprobs
+
+    np.testing.assert_allclose(answer(narrow), answer(wide), rtol=0, atol=1e-4)
+    narrow.engine.update_weights({name: values[::-1].copy() for name, values in tensors.items()})
+    assert codes_of(narrow) == {"int8"}
+    assert np.abs(np.subtract(answer(narrow), answer(wide))).max() > 0.05
+
+
+def test_fp8_stays_fp8_unless_asked_or_the_checkpoint_keeps_a_projection_wide(tmp_path):
+    config, name = with_fp8(small_config(), 8), "model.language_model.layers.0.mlp.up_proj.weight"
+    stored, decoded = as_fp8(random_tensors(config), 8)
+    folder = write_checkpoint(tmp_path / "whole", config, stored)
+    assert codes_of(load(folder, **SMALL_ENGINE)) == {"float8_e4m3fn"}
+    assert codes_of(load(folder, quantize="none", **SMALL_ENGINE)) == set()
+    del stored[f"{name}_scale_inv"]
+    partly = write_checkpoint(tmp_path / "partly", config, stored | {name: decoded[name]})
+    assert codes_of(load(partly, **SMALL_ENGINE)) == set()
