@@ -74,7 +74,7 @@ class Table:
             yield from self._read(stream)
 
     def open(self) -> AbstractContextManager[IO[bytes]]:
-        return open_data(self.file, (pyarrow.ArrowException,))
+        return open_data(self.file, (OSError, pyarrow.ArrowException))
 
     def _parquet(self, stream: IO[bytes]) -> Iterator[Row]:
         # By default a whole row group is read at once, and some files have only one.

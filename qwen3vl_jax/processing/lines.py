@@ -13,8 +13,8 @@ from qwen3vl_jax.errors import InputError
 
 
 @contextmanager
-def open_data(path: Path, faults: tuple[type[Exception], ...] = ()) -> Iterator[IO[bytes]]:
-    """A failure to open or to read it, or one of `faults` meanwhile, is an InputError that names it."""
+def open_data(path: Path, faults: tuple[type[Exception], ...] = (OSError,)) -> Iterator[IO[bytes]]:
+    """A failure to open it, or one of `faults` while it is open, is an InputError that names it."""
 
     def refusal(error: Exception) -> InputError:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
@@ -28,7 +28,7 @@ def open_data(path: Path, faults: tuple[type[Exception], ...] = ()) -> Iterator[
         # For each line, a bucket's own `readline` reads five megabytes and seeks back.
         with raw, io.BufferedReader(raw, 2**16) if isinstance(raw, io.IOBase) else raw as stream:  # type: ignore[type-var]
             yield stream
-    except (OSError, *faults) as error:
+    except faults as error:
         raise refusal(error) from None
 
 

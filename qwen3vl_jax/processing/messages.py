@@ -165,10 +165,11 @@ def beside(folder: Path, value: Any) -> Any:
         return value
     # Windows writes backslashes, and macOS may store an accent apart from its letter.
     portable = value.replace("\\", "/")
-    for name in dict.fromkeys([value, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]):
+    names = dict.fromkeys([value, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))])
+    for path in (place / name for place in (folder, Path()) for name in names):
         with suppress(OSError, ValueError):
-            if (folder / name).exists():
-                return str(folder / name)
+            if path.exists():
+                return str(path)
     return value
 
 

@@ -175,10 +175,13 @@ def test_a_messages_file_in_a_windows_code_page_is_refused_at_its_line(tmp_path)
     ("stored", "written"),
     [("my pics/caf\u00e9.png", "my pics\\cafe\u0301.png"), ("my pics/cafe\u0301.png", "my pics/caf\u00e9.png")],
 )
-def test_a_chat_from_another_system_or_in_other_letter_case_is_the_same_chat(processor, tmp_path, stored, written):
+@pytest.mark.parametrize("place", ["", "chats"])
+def test_a_chat_from_another_system_is_the_same_chat(processor, tmp_path, monkeypatch, stored, written, place):
+    monkeypatch.chdir(tmp_path if place else "/")
+    (tmp_path / "chats").mkdir()
     (tmp_path / "my pics").mkdir()
     (tmp_path / stored).write_bytes(PICTURE)
     chat = [{"Role": "User ", "Content": [{"Type": "Image", "Image": written}, {"TYPE": "TEXT", "TEXT": "Hi"}]}]
-    (tmp_path / "chat.json").write_text(json.dumps(chat))
-    prompt, expected = processor(read_messages(tmp_path / "chat.json")), processor([user(image(PICTURE), "Hi")])
+    (path := tmp_path / place / "chat.json").write_text(json.dumps(chat))
+    prompt, expected = processor(read_messages(path)), processor([user(image(PICTURE), "Hi")])
     assert (prompt.token_ids.tolist(), prompt.media[0].key) == (expected.token_ids.tolist(), expected.media[0].key)
