@@ -15,3 +15,7 @@ class CheckpointError(Qwen3VLError):
 
 class SetupError(Qwen3VLError):
     """The devices, mesh or installed packages cannot do what was asked."""
+
+
+def how_to_install(extra: str) -> str:
+    return f'Run: pip install ".[{extra}]" in the checkout, or "qwen3vl_jax[{extra}]" where the package is installed.'

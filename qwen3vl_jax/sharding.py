@@ -42,6 +42,18 @@ def on_mesh(mesh: Mesh, logical: Sequence[str | None], shape: Sequence[int], dty
     )
 
 
+def join_shards(shards: Sequence[Any], sharding: NamedSharding) -> Any:
+    """Lays the shards' trees of host arrays end to end, as arguments for a jitted function. Each host has them all."""
+    joined = shards[0] if len(shards) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *shards)
+    if sharding.is_fully_addressable:
+        return joined
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), joined)
+
+
+def constrain(x: jax.Array, mesh: Mesh, *logical: str | None) -> jax.Array:
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, partition(mesh.shape, logical, x.shape)))
+
+
 def per_device(function: Callable, mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable:
     """Runs `function` on each device's own piece. One device needs no `shard_map`, which upsets the interpreter."""
     if mesh.size == 1:

@@ -4,6 +4,7 @@ import pytest
 from jax.sharding import Mesh
 
 from qwen3vl_jax import Qwen3VLError, load
+from qwen3vl_jax.engine.hosts import warn_of_unused_gpu
 
 
 @pytest.mark.parametrize("mesh", [{"model": 4}, {"tensor": 0}, "data=2", "one axis"])
@@ -25,3 +26,19 @@ def test_a_mistake_is_refused_before_the_weights_are_downloaded(checkpoint, monk
         load("Qwen/Qwen3-VL-2B-Instruct", **mistake)
     assert "*.json" in patterns
     assert "*.safetensors" not in patterns
+
+
+def test_a_gpu_that_jax_cannot_use_is_warned_of(monkeypatch, caplog):
+    if jax.default_backend() != "cpu":
+        pytest.skip("jax uses this machine's accelerator")
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.setattr("pathlib.Path.exists", lambda path, **_: str(path) == "/dev/nvidiactl")
+    warn_of_unused_gpu()
+    assert 'pip install ".[cuda12]"' in caplog.text
+
+
+def test_a_model_that_is_too_large_is_refused_before_loading_with_what_would_fit(checkpoint, monkeypatch):
+    monkeypatch.setattr("qwen3vl_jax.engine.setup._free_bytes", lambda mesh: 2**21)
+    monkeypatch.setattr("qwen3vl_jax.checkpoint.stored.Stored.read", None)
+    with pytest.raises(Qwen3VLError, match="It would fit"):
+        load(checkpoint(), mesh="tensor=1", dtype="float32")

@@ -50,7 +50,15 @@ def evaluate(
         media = MediaOptions(min_pixels=min_pixels, max_pixels=max_pixels, fps=fps, max_frames=max_frames)
         limits = Limits(**flags.limits)
         choices = Choices(
-            flags.model, flags.revision, flags.dtype, flags.mesh, flags.kernels, limits, sampling.given, media
+            flags.model,
+            flags.revision,
+            flags.dtype,
+            flags.mesh,
+            flags.kernels,
+            flags.quantize,
+            limits,
+            sampling.given,
+            media,
         )
         # Before any file is read, so that a host which lacks one can tell the others.
         flags.start_jax()

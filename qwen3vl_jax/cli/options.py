@@ -15,7 +15,7 @@ from rich.console import Console
 from typer import Option
 
 from qwen3vl_jax import DEFAULT_MODEL, DEMO
-from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.errors import SetupError, how_to_install
 
 if TYPE_CHECKING:
     from qwen3vl_jax.api import Model
@@ -57,6 +57,13 @@ class ModelFlags:
             name: getattr(self, name) for name in ("prefill_chunk", "max_model_len", "max_num_seqs", "kv_cache_tokens")
         }
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As keywords of `load`."""
+        return {
+            name: getattr(self, name) for name in ("revision", "dtype", "mesh", "kernels", "quantize")
+        } | self.limits
+
     def architecture(self) -> "tuple[Config, Quantisation | None]":
         """Without the weights. A released model's size, or its id on the hub, needs no download."""
         from etils import epath
@@ -94,9 +101,8 @@ class ModelFlags:
     def load(self, **overrides: Any) -> "Model":
         from qwen3vl_jax.api import load
 
-        settings = {name: getattr(self, name) for name in ("revision", "dtype", "mesh", "kernels", "quantize")}
         with progress_bar("Loading") as progress:
-            return load(self.model, progress=progress, **(settings | self.limits | overrides))
+            return load(self.model, progress=progress, **(self.settings | overrides))
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,11 @@ class SamplingFlags:
     def given(self) -> dict[str, Any]:
         """As keywords of `Sampling`."""
         return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def keep_off_devices() -> None:
+    """For work on a slice that is not here: jax takes no accelerator, and libtpu does not ask the cloud about one."""
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -149,4 +160,4 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise SetupError(f'This needs {error.name}. In the checkout, run: pip install ".[{extra}]"') from None
+        raise SetupError(f"This needs {error.name}. {how_to_install(extra)}") from None

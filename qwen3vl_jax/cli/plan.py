@@ -1,12 +1,11 @@
 """`qwen3vl plan`: what a model needs of a slice, from its config.json alone."""
 
 import json
-import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags
+from qwen3vl_jax.cli.options import ModelFlags, keep_off_devices
 from qwen3vl_jax.errors import SetupError
 
 if TYPE_CHECKING:
@@ -20,8 +19,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one object for each slice.")] = False,
 ) -> None:
     """Tell whether a model fits a slice, or find the smallest that would do. --model may be a size, such as 32B."""
-    # Planning must neither take hold of this machine's accelerators nor let libtpu ask the cloud about it.
-    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    keep_off_devices()
     from qwen3vl_jax.checkpoint.stored import named_dtype
     from qwen3vl_jax.engine.sizes import Limits
     from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps

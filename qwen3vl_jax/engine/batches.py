@@ -1,17 +1,18 @@
 """Turns one shard's plan into the padded numpy arrays that a step takes."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from flax import struct
 from jaxtyping import Int32
 
 from qwen3vl_jax.config import Config
-from qwen3vl_jax.engine.sampling import IN_PROMPT, IN_REPLY, Settings, needs_whole_vocabulary
+from qwen3vl_jax.engine.sampling import IN_PROMPT, IN_REPLY, Settings
 from qwen3vl_jax.engine.scheduler import Chunk, PlacedBlock
 from qwen3vl_jax.engine.sequence import Sequence
-from qwen3vl_jax.engine.sizes import Sizes
-from qwen3vl_jax.kernels.ragged import PagedBatch, padded
+from qwen3vl_jax.engine.sizes import MOST_SHARING, Sizes
+from qwen3vl_jax.kernels.ragged import PagedBatch, offsets, padded
 from qwen3vl_jax.model import Patches
 
 
@@ -41,34 +42,39 @@ class ForwardBatch:
     @staticmethod
     def build(sizes: Sizes, chunks: list[Chunk], size: int, decode: bool) -> "ForwardBatch":
         token_ids: list[int] = []
-        positions: list[int] = []
-        for sequence, start, end, *_ in chunks:
-            token_ids += sequence.tokens[start:end]
-            if end > len(sequence.tokens):
-                token_ids.append(-1 - sequence.slot)
-            positions += range(start + sequence.position_offset, end + sequence.position_offset)
-        all_positions = padded(positions, size)[:, None].repeat(3, axis=1)
+        for chunk in chunks:
+            known = chunk.sequence.tokens
+            token_ids += known[chunk.start : chunk.end]
+            if chunk.end > len(known):
+                token_ids.append(-1 - chunk.sequence.slot)
+        starts = np.array([chunk.start for chunk in chunks], np.int32)
+        counts = np.array([chunk.end for chunk in chunks], np.int32) - starts
+        firsts = starts + [chunk.sequence.position_offset for chunk in chunks] - offsets(counts)[:-1]
+        all_positions = padded(firsts.repeat(counts) + np.arange(len(token_ids)), size)[:, None].repeat(3, axis=1)
         feature_rows, row = None if decode else padded([], size, -1), 0
-        for sequence, start, end, _, _, blocks in () if decode else chunks:
-            of_prompt = sequence.prompt.positions[:, start:end].T
+        for chunk in () if decode else chunks:
+            start, end = chunk.start, chunk.end
+            of_prompt = chunk.sequence.prompt.positions[:, start:end].T
             all_positions[row : row + len(of_prompt)] = of_prompt
-            for block, rows in blocks:
+            for block, rows in chunk.blocks:
                 first, last = max(block.start, start), min(block.end, end)
                 feature_rows[row + first - start : row + last - start] = rows[first - block.start : last - block.start]  # type: ignore[index]
             row += end - start
         paged = PagedBatch.build(
             [chunk.sequence.pages for chunk in chunks],
-            [chunk.start for chunk in chunks],
-            [chunk.end - chunk.start for chunk in chunks],
+            starts,
+            counts,
             page_size=sizes.page_size,
             pages_per_seq=sizes.pages_per_seq,
             seqs=min(size, sizes.seqs),
             tokens=None if decode else size,
+            capacity=MOST_SHARING * sizes.pages,
         )
         return ForwardBatch(padded(token_ids, size), all_positions, feature_rows, paged)
 
 
-class Pick(NamedTuple):
+@dataclass(slots=True)
+class Pick:
     """One row of the sampler's work."""
 
     sequence: Sequence
@@ -76,26 +82,17 @@ class Pick(NamedTuple):
     """Among the step's hidden states."""
     position: int
     """Of the token to sample, or of the prompt token to score."""
-
-    @property
-    def is_prompt(self) -> bool:
-        return self.position < self.sequence.prompt_length
-
-    @property
-    def needs_full_sampler(self) -> bool:
-        sampling: Any = self.sequence.sampling
-        rare = self.is_prompt or sampling.top_logprobs or self.sequence.constraint
-        return bool(rare or needs_whole_vocabulary(sampling.temperature, sampling.top_k))
+    is_prompt: bool = False
 
 
 def picks_of(chunks: list[Chunk]) -> list[Pick]:
     picks, row = [], 0
-    for sequence, start, end, samples, scores, _ in chunks:
-        if scores:
-            picks += [Pick(sequence, row + index - start, index + 1) for index in scores]
-        row += end - start
-        if samples:
-            picks.append(Pick(sequence, row - 1, end))
+    for chunk in chunks:
+        if chunk.scores:
+            picks += [Pick(chunk.sequence, row + index - chunk.start, index + 1, True) for index in chunk.scores]
+        row += chunk.end - chunk.start
+        if chunk.samples:
+            picks.append(Pick(chunk.sequence, row - 1, chunk.end))
     return picks
 
 
@@ -112,9 +109,9 @@ class SampleBatch:
         streams: Any = np.zeros((size, 4), np.uint32)
         forced: Any = None
         allowed: Any = None
-        if picks:
-            settings = [_settings(pick) for pick in picks]
-            knobs[: len(picks)], streams[: len(picks)] = zip(*settings, strict=True)
+        fixed = np.frombuffer(b"".join([pick.sequence.sampler_row for pick in picks]), np.uint32).reshape(-1, 9)
+        knobs[: len(picks)], streams[: len(picks), :3] = fixed[:, :6].view(np.float32), fixed[:, 6:]
+        streams[: len(picks), 3] = [pick.position for pick in picks]
         if full:
             forced = padded([pick.sequence.tokens[pick.position] if pick.is_prompt else -1 for pick in picks], size)
             allowed = np.full((size, -(-config.text.vocab_size // 32)), 2**32 - 1, np.uint32)
@@ -124,12 +121,6 @@ class SampleBatch:
                     row[: len(words)], row[len(words) :] = words, 0
         slots = padded([-1 if pick.is_prompt else pick.sequence.slot for pick in picks], size, -1)
         return SampleBatch(padded([pick.row for pick in picks], size), slots, Settings(knobs, streams, forced, allowed))
-
-
-def _settings(pick: Pick) -> tuple[tuple, tuple]:
-    s: Any = pick.sequence.sampling
-    knobs = (s.temperature, s.top_k, s.top_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty)
-    return knobs, ((s.seed >> 32) % 2**32, s.seed % 2**32, pick.sequence.generation.index, pick.position)
 
 
 @struct.dataclass

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.engine.batches import Pick
@@ -148,7 +149,7 @@ class Engine:
             raise
 
     def _read(self, pending: Pending) -> list[Delta]:
-        sampled, deltas = jax.device_get(pending.sampled), []
+        sampled, deltas = jax.tree.map(np.asarray, pending.sampled), []
         tokens, logprobs = sampled.tokens.tolist(), sampled.logprobs.tolist()
         for shard, picks in enumerate(pending.picks):
             for row, pick in enumerate(picks, shard * len(tokens) // len(pending.picks)):

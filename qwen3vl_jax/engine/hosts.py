@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.errors import SetupError, how_to_install
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def warn_of_unused_gpu() -> None:
         and not os.environ.get("JAX_PLATFORMS")
         and jax.default_backend() == "cpu"
     ):
-        log.warning('This machine has a GPU, but jax runs on the CPU. In the checkout, run: pip install ".[cuda12]"')
+        log.warning("This machine has a GPU, but jax runs on the CPU. %s", how_to_install("cuda12"))
 
 
 def least(mesh: Mesh, values: Sequence[int]) -> list[int]:

@@ -1,7 +1,7 @@
 """The page allocator, which is also the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class PagePool:
@@ -50,7 +50,7 @@ class PagePool:
         if digest not in self._by_digest:
             self._by_digest[digest], self._digests[page] = page, digest
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         # A prefix's last page is of no use without its first, so it goes first.
         for page in reversed(pages):
             self._holders[page] -= 1

@@ -1,7 +1,7 @@
 """Which weights the engine holds in eight bits, and how they get there."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from qwen3vl_jax.checkpoint.names import ParamPath
 from qwen3vl_jax.checkpoint.stored import FP8_BLOCK, StoredWeights
 from qwen3vl_jax.errors import SetupError
-from qwen3vl_jax.kernels.quantised import Quantised
+from qwen3vl_jax.kernels.quantised import Quantised, in_runs
 from qwen3vl_jax.sharding import mesh_axes, on_mesh
 
 Axes = tuple[str | None, ...]
@@ -43,6 +43,10 @@ class Quantisation:
             raise SetupError(f"--quantize takes {', '.join(choices)}; not {choice!r}.")
         return choices[choice]
 
+    @property
+    def name(self) -> str:
+        return "int8" if self.block is None else "fp8"
+
     def blocks(self, mesh: Mesh, axes: Axes, shape: tuple[int, ...]) -> int:
         """Along a parameter's inputs. Where a shard would cut through a block, the blocks are cut smaller."""
         axis = input_axis(axes)
@@ -54,10 +58,12 @@ class Quantisation:
         shape = jax.tree.leaves(weight)[0].shape
         if "experts" not in axes:
             weight = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).T, weight)
-        if not isinstance(weight, tuple):
-            made = Quantised.of(weight, self.dtype, self.blocks(mesh, axes, shape))
-            weight = made.values, made.scales
-        return Quantised(*weight, groups=1 if "experts" in axes else math.prod(shape[:-2]))
+        blocks = self.blocks(mesh, axes, shape)
+        if isinstance(weight, tuple):
+            made = Quantised(*(in_runs(x, blocks) for x in weight))
+        else:
+            made = Quantised.of(weight, self.dtype, blocks)
+        return made if "experts" in axes else replace(made, groups=math.prod(shape[:-2]))
 
 
 def input_axis(axes: Axes) -> int:
@@ -66,7 +72,8 @@ def input_axis(axes: Axes) -> int:
 
 def placed(mesh: Mesh, axes: Axes, weight: Any, layers: int | None) -> Any:
     """The shapes and shardings of a weight whose parameter has these axes, perhaps stacked."""
-    if isinstance(weight, Quantised) and "experts" not in axes:
-        axes = axes[-1], axes[0]
+    if isinstance(weight, Quantised):
+        *experts, inputs, outputs = axes if "experts" in axes else (axes[-1], axes[0])
+        axes = (*experts, *((None, inputs) if weight.values.shape[-3] == 1 else (inputs, None)), outputs)
     axes, stack = ((None, *axes), (layers,)) if layers else (axes, ())
     return jax.tree.map(lambda x: on_mesh(mesh, axes, (*stack, *x.shape), x.dtype), weight)

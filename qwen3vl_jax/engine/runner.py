@@ -5,14 +5,15 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from qwen3vl_jax.engine.batches import EncodeBatch, ForwardBatch, HistoryBatch, Pick, SampleBatch, picks_of
 from qwen3vl_jax.engine.packing import Loader, zeros
 from qwen3vl_jax.engine.sampling import Sampled
 from qwen3vl_jax.engine.scheduler import PlacedBlock, Plan
 from qwen3vl_jax.engine.steps import Steps
+from qwen3vl_jax.engine.wire import flatten
 from qwen3vl_jax.model.layers import Params
+from qwen3vl_jax.sharding import join_shards
 
 
 class Pending(NamedTuple):
@@ -43,19 +44,15 @@ class Runner:
     def run(self, plans: list[Plan]) -> list[Pending]:
         penalised = [[each for each in plan.admitted if _has_penalties(each.sampling)] for plan in plans]
         for sequences in zip_longest(*penalised):
-            self.call("remember", 1, self.join([HistoryBatch.build(self._config, each) for each in sequences]))
+            self._send("remember", 1, [HistoryBatch.build(self._config, each) for each in sequences])
         for blocks in zip_longest(*(self._encode_calls(plan.encode) for plan in plans), fillvalue=[]):
             self._encode(blocks)
         if not any(plan.chunks for plan in plans):
             return []
-        decode = all(
-            chunk.end - chunk.start == 1 and chunk.start >= chunk.sequence.prompt_length
-            for plan in plans
-            for chunk in plan.chunks
-        )
+        decode = all(plan.only_decodes for plan in plans)
         name = "decode" if decode else "prefill"
         size = self._bucket(name, [plan.tokens for plan in plans])
-        self.call(name, size, self.join([ForwardBatch.build(self._sizes, plan.chunks, size, decode) for plan in plans]))
+        self._send(name, size, [ForwardBatch.build(self._sizes, plan.chunks, size, decode) for plan in plans])
         picks, most = [picks_of(plan.chunks) for plan in plans], self._buckets["sample"][-1]
         return [self._sample([own[i : i + most] for own in picks]) for i in range(0, max(map(len, picks)), most)]
 
@@ -75,17 +72,19 @@ class Runner:
         per_token = self._sizes.patches_per_token
         size = self._bucket("encode", [sum(len(rows) for _, rows in blocks) * per_token for blocks in shards])
         frames = max(block.item.patches.shape[1] for blocks in shards for block, _ in blocks)
-        batch = self.join([EncodeBatch.build(self._config, blocks, size, frames) for blocks in shards])
+        batch = join_shards(
+            [EncodeBatch.build(self._config, blocks, size, frames) for blocks in shards], self.steps.by_shard
+        )
         # A picture's one frame is sent once, and stands for each frame of the temporal patch.
-        sent = jax.device_put(batch.patches.frames, self.steps.by_shard) if self._is_local else batch.patches.frames
+        sent = jax.device_put(batch.patches.frames, self.steps.by_shard)
         patches = batch.patches.replace(frames=sent * (self._config.vision.temporal_patch_size // frames))
         self.call("encode", size, batch.replace(patches=patches))
 
     def _sample(self, picks: list[list[Pick]]) -> Pending:
-        full = any(pick.needs_full_sampler for own in picks for pick in own)
+        full = any(pick.is_prompt or pick.sequence.needs_full_sampler for own in picks for pick in own)
         name = "sample_full" if full else "sample"
         size = self._bucket(name, list(map(len, picks)))
-        sampled = self.call(name, size, self.join([SampleBatch.build(self._config, own, size, full) for own in picks]))
+        sampled = self._send(name, size, [SampleBatch.build(self._config, own, size, full) for own in picks])
         return Pending(picks, jax.copy_to_host_async(sampled))
 
     def _bucket(self, name: str, needs: list[int]) -> int:
@@ -95,18 +94,11 @@ class Runner:
         )
         return size
 
-    @property
-    def _is_local(self) -> bool:
-        return self.steps.by_shard.is_fully_addressable
-
-    def join(self, shards: list[Any]) -> Any:
-        batch = shards[0] if len(shards) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *shards)
-        if self._is_local:
-            return batch
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.steps.by_shard, x.__getitem__), batch)
+    def _send(self, name: str, size: int, shards: list[Any]) -> Any:
+        return self.call(name, size, join_shards(list(map(flatten, shards)), self.steps.by_shard))
 
     def call(self, name: str, size: int, batch: Any) -> Any:
-        self.state, result = self.steps.program(name, size)(self.params, self.state, batch)
+        self.state, result = self.steps.program(name, size)(self.steps.used(name, self.params), self.state, batch)
         return result
 
 

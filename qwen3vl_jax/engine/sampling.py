@@ -1,9 +1,11 @@
 """Picks tokens on the device. Each row's settings are data, and its randomness comes from its own seed and position."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int32, UInt32
@@ -27,6 +29,14 @@ class Settings:
     """A token to score instead of sampling one, or -1."""
     allowed: UInt32[Array, "rows words"] | None = None
     """A bit for each token. This and `forced` are given only to the full sampler."""
+
+
+def settings_row(s: Any, index: int) -> bytes:
+    """What stays the same for a reply: the knobs and the first three streams. `s` is its complete `Sampling`."""
+    knobs = (s.temperature, s.top_k, s.top_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty)
+    return (
+        np.array(knobs, np.float32).tobytes() + np.array([*divmod(s.seed % 2**64, 2**32), index], np.uint32).tobytes()
+    )
 
 
 @struct.dataclass

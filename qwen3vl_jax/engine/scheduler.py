@@ -1,21 +1,22 @@
 """Decides what each step does. Plain host code: the same calls in the same order give the same plans on every host."""
 
+from array import array
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from qwen3vl_jax.engine.features import FeatureRows
 from qwen3vl_jax.engine.pages import PagePool
 from qwen3vl_jax.engine.sequence import Block, Sequence
-from qwen3vl_jax.engine.sizes import Sizes
+from qwen3vl_jax.engine.sizes import MOST_SHARING, Sizes
 
 PlacedBlock = tuple[Block, np.ndarray]
 """A block and its rows in the feature store."""
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)
+class Chunk:
     """The tokens from `start` to `end` of one sequence."""
 
     sequence: Sequence
@@ -36,6 +37,7 @@ class Plan:
     encode: list[PlacedBlock] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     tokens: int = 0
+    only_decodes: bool = True
     closed: bool = False
     """Whether something older is waiting for room, so that nothing new may be let in."""
 
@@ -47,6 +49,13 @@ class Shard:
         self.slots = list(range(sizes.seqs))
         self.running: list[Sequence] = []
         """The oldest first."""
+
+    def has_room(self, needed: int, found: list[int]) -> bool:
+        # A spare page for each running sequence, or the newcomer would be preempted at once.
+        if self.pool.free_after_sharing(found) < needed - len(found) + len(self.running):
+            return False
+        repeated = sum(len(each.pages) for each in self.running) - (self.pool.size - self.pool.free)
+        return repeated + len(found) <= (MOST_SHARING - 1) * self.pool.size
 
 
 class Scheduler:
@@ -74,7 +83,7 @@ class Scheduler:
         shard.running.remove(sequence)
         shard.pool.release(sequence.pages)
         shard.slots.append(sequence.slot)
-        sequence.pages, sequence.shard, sequence.slot = [], -1, -1
+        sequence.pages, sequence.shard, sequence.slot = array("i"), -1, -1
 
     def forget(self) -> None:
         """Drops both caches. Whatever was running goes to the head of the queue, to be computed again."""
@@ -93,12 +102,13 @@ class Scheduler:
         plan, prefilling = Plan(), []
         shard.features.begin_step()
         for sequence in shard.running:  # Preemption shortens this list, but only behind the present place.
-            if sequence.length >= sequence.max_length:
+            computed, length = sequence.computed, sequence.length
+            if length >= sequence.max_length:
                 continue
-            if sequence.computed < max(sequence.length - 1, sequence.prompt_length):
+            if computed < length - 1 or computed < sequence.prompt_length:
                 prefilling.append(sequence)
-            elif sequence.length <= len(sequence.pages) * self.sizes.page_size or self._grow(shard, sequence, plan):
-                self._take(shard, plan, Chunk(sequence, sequence.computed, sequence.length, samples=True))
+            elif length <= len(sequence.pages) * self.sizes.page_size or self._grow(shard, sequence, plan):
+                self._take(shard, plan, Chunk(sequence, computed, length, True))
         for sequence in prefilling:
             self._prefill(shard, plan, sequence)
         return plan
@@ -112,7 +122,7 @@ class Scheduler:
             plan.closed = True
             if youngest is sequence:
                 return False
-        sequence.pages += shard.pool.allocate(1)
+        sequence.pages.extend(shard.pool.allocate(1))
         return True
 
     def _admit(self, sequence: Sequence, plans: list[Plan]) -> bool:
@@ -126,8 +136,7 @@ class Scheduler:
         for index, (shard, plan) in enumerate(zip(self.shards, plans, strict=True)):
             if shard.slots and not plan.closed:
                 found = shard.pool.find(sequence.digest(page, page_size) for page in range(reusable // page_size))
-                # A spare page for each running sequence, or the newcomer would be preempted at once.
-                if shard.pool.free_after_sharing(found) >= needed - len(found) + len(shard.running):
+                if shard.has_room(needed, found):
                     # A shard whose budget is spent is worth waiting for if it saves half a step's tokens.
                     is_full = plan.tokens == self.sizes.chunk
                     cost = is_full * self.sizes.chunk / 2 - len(found) * page_size
@@ -140,7 +149,7 @@ class Scheduler:
         shard = self.shards[index]
         sequence.shard, sequence.slot = index, shard.slots.pop()
         sequence.published, sequence.computed = len(found), len(found) * page_size
-        sequence.pages = shard.pool.share(found) + shard.pool.allocate(needed - len(found))
+        sequence.pages.extend(shard.pool.share(found) + shard.pool.allocate(needed - len(found)))
         if sequence.length == sequence.prompt_length:
             sequence.generation.cached_tokens = sequence.computed
             self.counts.update(prompt_tokens=sequence.length, cached_prompt_tokens=sequence.computed)
@@ -166,6 +175,7 @@ class Scheduler:
         if start < end:
             scores = range(sequence.scored, min(end, sequence.prompt_length - 1))
             sequence.scored += len(scores)
+            plan.only_decodes = False
             self._take(shard, plan, Chunk(sequence, start, end, end == sequence.length, scores, tuple(blocks)))
 
     def _take(self, shard: Shard, plan: Plan, chunk: Chunk) -> None:
@@ -175,6 +185,6 @@ class Scheduler:
         sequence.computed = chunk.end
         sequence.length += chunk.samples
         # A page may be shared in the very step that fills it, since each layer writes all its keys before it attends.
-        while (sequence.published + 1) * page_size <= min(chunk.end, len(sequence.tokens)):
+        while chunk.end >= (sequence.published + 1) * page_size <= len(sequence.tokens):
             shard.pool.publish(sequence.pages[sequence.published], sequence.digest(sequence.published, page_size))
             sequence.published += 1

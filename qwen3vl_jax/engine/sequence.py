@@ -1,14 +1,17 @@
 """One reply in progress, as the scheduler sees it."""
 
 import hashlib
+from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qwen3vl_jax.engine.request import Constraint, Generation, Sampling
+from qwen3vl_jax.engine.sampling import needs_whole_vocabulary, settings_row
 from qwen3vl_jax.processing import MediaItem, Prompt
 
 
@@ -43,9 +46,19 @@ class Sequence:
         self.scored = 0 if self.sampling.prompt_logprobs else self.prompt_length - 1
         """How many prompt tokens need not have the log-probability of their successor taken."""
         self.shard = self.slot = -1
-        self.pages: list[int] = []
+        self.pages = array("i")
         self.published = 0
         self._digests: list[bytes] = []
+
+    @cached_property
+    def sampler_row(self) -> bytes:
+        return settings_row(self.sampling, self.generation.index)
+
+    @cached_property
+    def needs_full_sampler(self) -> bool:
+        sampling: Any = self.sampling
+        rare = sampling.top_logprobs or self.constraint
+        return bool(rare or needs_whole_vocabulary(sampling.temperature, sampling.top_k))
 
     def blocks_in(self, start: int, end: int) -> Iterator[Block]:
         for index in range(bisect_right(self.blocks, start, key=lambda block: block.end), len(self.blocks)):

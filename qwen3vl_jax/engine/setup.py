@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from etils.epath import Path
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.checkpoint.stored import named_dtype
@@ -48,7 +50,7 @@ def choose_mesh(config: Config, mesh: Mesh | Mapping[str, int] | str | None) -> 
         raise SetupError(f"A Mesh needs the axes {MESH_AXES}, in that order. Or pass its shape, such as 'tensor=4'.")
     check_mesh(config, shape, count)
     if shape["data"] > 1:
-        raise SetupError(f"data={shape['data']} asks for several replicas, which only `qwen3vl evaluate` runs.")
+        raise SetupError(f"data={shape['data']} asks for several replicas, which only `evaluate` and `serve` run.")
     chosen = mesh if isinstance(mesh, Mesh) else make_mesh(shape)
     if not chosen.local_devices or (chosen is not mesh and jax.process_count() > 1 and chosen.size < count):
         raise SetupError(
@@ -87,14 +89,7 @@ def make_steps(
     dtype = choose_dtype(dtype, config, mesh, kernels)
     packing = Packing(config, mesh, dtype, scan_layers, quantisation)
     free, weights = _free_bytes(mesh), device_bytes(packing.shapes)
-    held, room = (weights * len(mesh.local_devices), host_memory()) if free is None else (weights, free)
-    if held >= room:
-        raise SetupError(
-            f"On the mesh {format_mesh(mesh.shape)} the {jnp.dtype(quantisation.dtype) if quantisation else dtype} weights take {held / 2**30:.1f} GiB of the "
-            f"{room / 2**30:.1f} GiB that {'this host' if free is None else 'a device'} has. "
-            "Run `qwen3vl plan` to see which slice would fit."
-            + (" It assumes XLA_PYTHON_CLIENT_MEM_FRACTION=0.92, which the commands set." if platform == "gpu" else "")
-        )
+    _refuse_too_large(packing, free)
     chosen = choose_kernels(kernels, config, mesh, dtype, quantisation.block if quantisation else None)
     if kernels == "auto" or chosen.name == "xla":
         codes = quantisation and quantisation.dtype
@@ -113,6 +108,35 @@ def make_steps(
     if chosen.name == "gpu" and sizes.page_size % 128:
         raise SetupError(f"The GPU kernels need a page size that is a multiple of 128, not {sizes.page_size}.")
     return Steps(Qwen3VL(config, dtype, chosen, processor.image_mean, processor.image_std), packing, sizes)
+
+
+def _refuse_too_large(packing: Packing, free: int | None) -> None:
+    mesh, room = packing.mesh, host_memory() if free is None else free
+
+    def held(packing: Packing) -> int:
+        """By a device, or on a CPU by the host."""
+        return device_bytes(packing.shapes) * (1 if free else len(mesh.local_devices))
+
+    if held(packing) < room:
+        return
+    narrow = replace(packing, dtype=jnp.dtype(jnp.bfloat16))
+    others = {
+        "with --dtype bfloat16": narrow,
+        "with --quantize int8": replace(narrow, quantisation=Quantisation.choose("int8")),
+    }
+    for count in (mesh.size << doubling for doubling in range(1, 8) if free):
+        for shape in mesh_shapes(packing.config, count)[:1]:
+            larger: Any = AbstractMesh(tuple(shape[axis] for axis in MESH_AXES), MESH_AXES)
+            others[f"on {count} such devices"] = replace(packing, mesh=larger, scan_layers=True)
+    # A fifth is left for the cache and the steps.
+    ways = list(islice((way for way, other in others.items() if held(other) < 0.8 * room), 2))
+    raise SetupError(
+        f"On the mesh {format_mesh(mesh.shape)} the weights take {held(packing) / 2**30:.1f} GiB of the "
+        f"{room / 2**30:.1f} GiB that {'a device' if free else 'this host'} has. "
+        + (f"It would fit {', or '.join(ways)}. " if ways else "")
+        + "`qwen3vl plan` gives the context on each slice."
+        + (" It assumes XLA_PYTHON_CLIENT_MEM_FRACTION=0.92." if mesh.devices.flat[0].platform == "gpu" else "")
+    )
 
 
 def _free_bytes(mesh: Mesh) -> int | None:

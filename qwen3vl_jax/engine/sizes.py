@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.ladders import LADDERS
 from qwen3vl_jax.errors import SetupError
 
 TPU_PAGE_TABLE_ENTRIES = 2**17
 """`ragged_paged_attention` keeps the page table in 1 MiB of scalar memory, at four bytes an entry. This is half."""
 TPU_PAGE_BYTES = 2**22
 """It holds two pages at least in vector memory, of which a chip may have only 16 MiB."""
+MOST_SHARING = 8
+"""The running contexts together may be this many times the cache. That bounds the page table, which each step sends."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Sizes:
     block_tokens: int
     """The largest picture or pair of frames."""
     patches_per_token: int = 4
+    platform: str = "cpu"
 
     @property
     def kv_cache_tokens(self) -> int:
@@ -59,21 +63,19 @@ class Sizes:
     @property
     def buckets(self) -> dict[str, list[int]]:
         """The sizes for which each program is compiled: patches, tokens, sequences, or rows to sample."""
-        rows = [size for size in (1, 4, 16, 64) if size < self.seqs] + [max(self.seqs, 16)]
+        ladders = LADDERS[self.platform]
+        rows = _up_to(max(self.seqs, 16), [size for size in ladders.sample if size < self.seqs])
         return {
-            "encode": [tokens * self.patches_per_token for tokens in _ladder(64, self.block_tokens, halves_from=256)],
-            "prefill": _ladder(16, self.chunk, halves_from=32),
-            "decode": _ladder(1, self.seqs, halves_from=64),
+            "encode": [tokens * self.patches_per_token for tokens in _up_to(self.block_tokens, ladders.encode)],
+            "prefill": _up_to(self.chunk, ladders.prefill),
+            "decode": _up_to(self.seqs, ladders.decode),
             "sample": rows,
             "sample_full": rows,
         }
 
 
-def _ladder(low: int, high: int, halves_from: int) -> list[int]:
-    """Powers of two, and from `halves_from` the sizes halfway between them, which keep padding under a third."""
-    powers = [low << step for step in range(high.bit_length())]
-    sizes = powers + [size * 3 // 2 for size in powers if size >= halves_from]
-    return [*sorted(size for size in sizes if size < high), high]
+def _up_to(limit: int, ladder: list[int]) -> list[int]:
+    return [*(size for size in ladder if size < limit), limit]
 
 
 def cache_bytes_per_token(config: Config, tensor: int, itemsize: int) -> int:
@@ -107,7 +109,7 @@ def fit_sizes(
 ) -> Sizes:
     """Gives the cache what is left of `free_bytes` on a device. None stands for a CPU, where it takes at most 4 GiB."""
     text, shards = config.text, mesh["expert"]
-    longest = max(text.max_positions, int(text.yarn.factor * text.yarn.original_max_positions) if text.yarn else 0)
+    longest = text.longest_context
     if (limits.max_model_len or 0) > longest:
         raise SetupError(f"--max-model-len is {limits.max_model_len}, but this model's context is {longest} tokens.")
     length = limits.max_model_len or longest
@@ -116,7 +118,7 @@ def fit_sizes(
 
     def sized(length: int, pages: int) -> Sizes:
         chunk, block = min(limits.prefill_chunk, seqs * length), min(block_tokens, length)
-        return Sizes(length, page_size, shards, pages, seqs, chunk, block, config.vision.merge_size**2)
+        return Sizes(length, page_size, shards, pages, seqs, chunk, block, config.vision.merge_size**2, platform)
 
     token_bytes = cache_bytes_per_token(config, mesh["tensor"], itemsize)
     if free_bytes is None:
@@ -124,7 +126,14 @@ def fit_sizes(
     else:
         # A GPU's allocator does not close the gaps that loading leaves, and the cache is one block.
         gaps = 2**30 if platform == "gpu" else 0
-        room = max(0, free_bytes - gaps - working_bytes(config, sized(length, 0), itemsize)) // token_bytes
+
+        def room_at(length: int) -> int:
+            return max(0, free_bytes - gaps - working_bytes(config, sized(length, 0), itemsize)) // token_bytes
+
+        # No memory is kept for a picture that the cache could not hold.
+        while not limits.max_model_len and room_at(length) < min(length, block_tokens) > 1024:
+            length = min(length, block_tokens) - 1024
+        room = room_at(length)
         # Free memory varies a little between runs, and a cache of another size would miss the compilation cache.
         room -= room % (1 << max(0, room.bit_length() - 6))
     while platform == "tpu" and seqs * -(-min(length, room) // page_size) > TPU_PAGE_TABLE_ENTRIES:

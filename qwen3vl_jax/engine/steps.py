@@ -17,14 +17,16 @@ from jaxtyping import Float, Int32
 
 from qwen3vl_jax.engine.batches import EncodeBatch, ForwardBatch, HistoryBatch, SampleBatch
 from qwen3vl_jax.engine.packing import Packing, shardings
+from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.sampling import IN_REPLY, Sampled, sample
 from qwen3vl_jax.engine.sizes import Sizes
+from qwen3vl_jax.engine.wire import flatten, unflatten
 from qwen3vl_jax.kernels.backend import SEQUENCES
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.model.decoder import Tokens
 from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.model.qwen3vl import take_features
-from qwen3vl_jax.sharding import on_mesh
+from qwen3vl_jax.sharding import constrain, on_mesh
 
 
 class State(struct.PyTreeNode):
@@ -64,7 +66,9 @@ class Steps:
             tokens = tokens._replace(is_vision=is_vision, features=features.reshape(len(ids), -1, text.hidden_size))
         attend = partial(self.model.kernels.attend_paged, batch=batch.paged, layers=text.num_layers)
         hidden, cache = self.model.apply({"params": params}, tokens, attend, state.cache, method="decode")
-        hidden = self._by_shard(lambda old, new: old.at[: len(new)].set(new.astype(old.dtype)))(state.hidden, hidden)
+        hidden = self._by_shard(lambda old, new: lax.dynamic_update_slice(old, new.astype(old.dtype), (0, 0)))(
+            state.hidden, hidden
+        )
         return state.replace(cache=cache, hidden=hidden), None
 
     def sample(self, params: Params, state: State, batch: SampleBatch) -> tuple[State, Sampled]:
@@ -76,10 +80,9 @@ class Steps:
             return _put(last_tokens, batch.slots, sampled.tokens), history, sampled
 
         hidden = self._by_shard(lambda hidden, rows: hidden[rows])(state.hidden, batch.rows).astype(self.model.dtype)
-        logits = self.model.apply({"params": params}, hidden, method="logits")
+        logits: Any = self.model.apply({"params": params}, hidden, method="logits")
         # Left to itself, the compiler would gather the head instead of the logits.
-        by_vocab = on_mesh(self.mesh, ("sequences", "vocab"), (len(hidden), self.config.text.vocab_size), jnp.float32)
-        logits = lax.with_sharding_constraint(logits, by_vocab.sharding)
+        logits = constrain(logits, self.mesh, "sequences", "vocab")
         last_tokens, history, sampled = self._by_shard(pick)(logits, state.last_tokens, state.history, batch)
         return state.replace(last_tokens=last_tokens, history=history), sampled
 
@@ -114,7 +117,7 @@ class Steps:
     def compile(self, programs: Iterable[tuple[str, int]]) -> None:
         """Needs no weights, and no devices but a topology's. Each compiles while the next is traced."""
         start = time.perf_counter()
-        options = _compiler_options(self.mesh.devices.flat[0].platform, self.packing.quantisation is not None)
+        options = _compiler_options(self.mesh.devices.flat[0].platform, self.packing.quantisation)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
             jobs = {key: pool.submit(self.lower(*key).compile, options) for key in programs if key not in self.programs}
         self.programs |= {key: job.result() for key, job in jobs.items()}
@@ -131,27 +134,47 @@ class Steps:
             "remember": (self.remember, lambda: HistoryBatch.build(config, None)),
         }
         function, build = kinds[name]
+        one_shard = build()
+
+        def step(params: Params, state: State, batch: Any) -> Any:
+            return function(
+                params, state, batch if name == "encode" else self._by_shard(partial(unflatten, one_shard))(batch)
+            )
+
+        step.__name__ = name
         batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((sizes.shards * len(x), *x.shape[1:]), x.dtype, sharding=self.by_shard),
-            build(),
+            one_shard if name == "encode" else flatten(one_shard),
         )
         # What was sampled is replicated, so that every host can read it.
         outputs = (shardings(self.state_shapes), NamedSharding(self.mesh, P()))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            step = jax.jit(function, donate_argnums=1, out_shardings=outputs)
-            return step.lower(self.packing.shapes, self.state_shapes, batch)
+            jitted = jax.jit(step, donate_argnums=1, out_shardings=outputs)
+            return jitted.lower(self.used(name, self.packing.shapes), self.state_shapes, batch)
+
+    def used(self, name: str, params: Params) -> Params:
+        """What a program is handed of the parameters. A call takes time for every array, used or not."""
+        if name in ("prefill", "decode"):
+            return {"language_model": params["language_model"]}
+        if name == "encode":
+            return {"visual": params["visual"]}
+        if "lm_head" in params:
+            return {"lm_head": params["lm_head"]}
+        return {"language_model": {"embed_tokens": params["language_model"]["embed_tokens"]}}
 
 
-def _compiler_options(platform: str, eight_bit: bool) -> dict[str, Any]:
+def _compiler_options(platform: str, quantisation: Quantisation | None) -> dict[str, Any]:
     if platform != "gpu":
         return {}
-    # This pass counts the donated cache against a limit that has already been lowered by it, and recomputes for nothing.
+    # This pass counts the donated cache against a limit already lowered by it, and recomputes for nothing.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
-    if eight_bit:
+    if quantisation:
         # Triton's products decode a weight as they read it. cuBLAS would need it written out first.
         return options | {
             "xla_gpu_cublas_fallback": False,
             "xla_gpu_experimental_enable_subchannel_dequantisation_fusion": True,
+            # A product that is split along its inputs can no longer take in the blocks' scales.
+            **({"xla_gpu_experimental_force_split_k": 1} if quantisation.block else {}),
         }
     # cuBLAS needs no tuning for each product of each bucket.
     return options | {"xla_gpu_enable_triton_gemm": False}

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from qwen3vl_jax.api import load
 from qwen3vl_jax.checkpoint.folder import open_weights
 from qwen3vl_jax.checkpoint.hub import is_hub_id, locate
+from qwen3vl_jax.engine.quantisation import Quantisation, fp8_block_of
 from qwen3vl_jax.engine.setup import choose_dtype
 from qwen3vl_jax.engine.sizes import Limits
 from qwen3vl_jax.errors import SetupError
@@ -36,6 +37,7 @@ class Choices:
     dtype: str
     mesh: str | None
     kernels: str
+    quantize: str
     limits: Limits
     sampling: Mapping[str, Any]
     media: MediaOptions
@@ -59,9 +61,9 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     weights = open_weights(path)
     processor = budgeted(Processor.from_folder(path), dataset.task.media, choices.media)
     sampling = replace(official_sampling(processor), **choices.sampling)
-    meshes = replica_meshes(
-        weights.config, jax.devices(), choices.mesh, choices.dtype, choices.limits, processor.max_image_tokens, memory
-    )
+    quantisation = Quantisation.choose(choices.quantize, fp8_block_of(weights))
+    needs = choices.dtype, choices.limits, processor.max_image_tokens, memory, quantisation
+    meshes = replica_meshes(weights.config, jax.devices(), choices.mesh, *needs)
     own = [mesh for mesh in meshes if mesh.local_devices]
     dtype = str(choose_dtype(choices.dtype, weights.config, own[0], choices.kernels))
     settings = {
@@ -69,6 +71,7 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
         "data_sha256": dataset.digest,
         "model_fingerprint": fingerprint(path, weights, processor),
         "dtype": dtype,
+        "quantize": quantisation and quantisation.name,
         "max_model_len": choices.limits.max_model_len,
         "sampling": given(sampling),
         "media": given(processor.settings.options),
@@ -98,7 +101,8 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     progress, loaded = Progress(total, total - left), threading.Lock()
 
     def answer(mesh: Mesh, samples: Iterator[Sample]) -> Iterator[Record]:
-        model = load(path, dtype=dtype, mesh=mesh, kernels=choices.kernels, processor=processor, **vars(choices.limits))
+        others = {"kernels": choices.kernels, "quantize": choices.quantize, **vars(choices.limits)}
+        model = load(path, dtype=dtype, mesh=mesh, processor=processor, **others)
         if peers.index == 0 and loaded.acquire(blocking=False):
             attempt.update(kernels=model.engine.steps.model.kernels.name, context=model.engine.sizes.max_model_len)
             folder.write_json(f"attempts/{attempt['name']}.json", attempt)

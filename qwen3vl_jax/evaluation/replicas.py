@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.replicas import place_replicas
 from qwen3vl_jax.engine.setup import device_bytes, host_memory
 from qwen3vl_jax.engine.sizes import Limits, fit_sizes
@@ -35,17 +36,25 @@ def replica_meshes(
     limits: Limits,
     block_tokens: int,
     memory: int,
+    quantisation: Quantisation | None = None,
 ) -> list[Mesh]:
     """Every host's replicas. `memory` is that of the smallest device, so that all hosts come to the same result."""
     ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
     hosts = [list(own) for _, own in groupby(ordered, key=lambda device: device.process_index)]
-    shape = parse_mesh(mesh) if mesh else _default_shape(config, hosts, dtype, limits, block_tokens, memory)
+    needs = dtype, limits, block_tokens, memory, quantisation
+    shape = parse_mesh(mesh) if mesh else _default_shape(config, hosts, *needs)
     check_mesh(config, shape, len(devices))
     return [make_mesh({**shape, "data": 1}, own) for own in place_replicas(shape, hosts)]
 
 
 def _default_shape(
-    config: Config, hosts: list[list[Any]], dtype: str, limits: Limits, block_tokens: int, memory: int
+    config: Config,
+    hosts: list[list[Any]],
+    dtype: str,
+    limits: Limits,
+    block_tokens: int,
+    memory: int,
+    quantisation: Quantisation | None,
 ) -> dict[str, int]:
     """The smallest replicas that fit inside a host, since they talk least. Else one over all hosts."""
     local, platform = min(map(len, hosts)), hosts[0][0].platform
@@ -55,7 +64,7 @@ def _default_shape(
 
     def fits(shape: Mapping[str, int], cache: int) -> bool:
         mesh = make_mesh(shape, [device for own in hosts for device in own])
-        free = memory - device_bytes(Packing(config, mesh, kind, scan_layers=True).shapes)
+        free = memory - device_bytes(Packing(config, mesh, kind, True, quantisation).shapes)
         try:
             sizes = fit_sizes(config, limits, shape, kind.itemsize, platform, free, block_tokens)
         except SetupError:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
@@ -13,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels import xla
-from qwen3vl_jax.kernels.experts import Routing, Stack, mix_experts
+from qwen3vl_jax.kernels.experts import Routing, Stack, count_experts, mix_experts
 from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch
 from qwen3vl_jax.sharding import RULES, mesh_axes, per_device
 
@@ -67,7 +66,7 @@ class Kernels:
     ) -> Array:
         """Every device sees all the tokens of its replica, applies its own experts, and the shares are summed."""
         stacked = isinstance(gate_up, Stack)
-        count = jax.tree.leaves(gate_up)[0].shape[-3]
+        count = count_experts(gate_up)
         sizes = {axis: self.mesh.shape[axis] for axis in self._axes("experts", count)} if self.mesh else {}
         axes, parts = tuple(axis for axis, size in sizes.items() if size > 1), math.prod(sizes.values())
         # Told of no other devices, `mix_experts` makes room for the worst case, and needs no loop of unknown length.

@@ -27,6 +27,10 @@ class Stack:
     layer: Any = None
 
 
+def count_experts(weights: Any) -> int:
+    return (weights.values if isinstance(weights, Stack) else weights).shape[-3]
+
+
 def mix_experts(
     x: Float[Array, "tokens hidden"],
     routing: Routing,
@@ -41,7 +45,7 @@ def mix_experts(
 
     The choices are sorted by expert, and each expert's rows are padded to whole tiles. No token is ever dropped.
     """
-    count = jax.tree.leaves(down)[0].shape[-3]
+    count = count_experts(down)
     first_group = down.layer * count if isinstance(down, Stack) else 0
     first_product, second_product = (
         jax.tree.map(lambda stack: lax.collapse(stack, 0, 2), each.values) if isinstance(each, Stack) else each

@@ -1,4 +1,7 @@
-"""Weights in eight bits. A product decodes them as it reads them, so no wide copy is kept or made."""
+"""Weights in eight bits. A product decodes them as it reads them, so no wide copy is kept or made.
+
+Letters: t tokens, b blocks, r the run of inputs in a block, o outputs.
+"""
 
 import math
 from typing import Any
@@ -10,60 +13,70 @@ from jaxtyping import Float, Float32, Num
 
 from qwen3vl_jax.kernels.xla import einsum
 
-CPU_BLOCK = 128
+CPU_RUN = 128
+FEW_TOKENS = 8
 
 
 @struct.dataclass
 class Quantised:
-    """Inputs come before outputs: in that order both the TPU's and the GPU's compiler decode inside the product."""
+    """In other axis orders, the TPU's compiler or the GPU's writes the decoded matrix out."""
 
-    values: Num[Array, "*stack inputs outputs"]
+    values: Num[Array, "*stack blocks run outputs"]
     """int8 or float8_e4m3fn."""
-    scales: Float32[Array, "*stack blocks outputs"]
-    """One for each of equal runs of inputs."""
+    scales: Float32[Array, "*stack blocks 1 outputs"]
     groups: int = struct.field(pytree_node=False, default=1)
     """Of a fused projection's outputs."""
 
     @staticmethod
     def of(weight: Float[Array, "*stack inputs outputs"], dtype: Any, blocks: int = 1) -> "Quantised":
         """The largest magnitude of each block becomes the largest code."""
-        runs = weight.reshape(*weight.shape[:-2], blocks, -1, weight.shape[-1]).astype(jnp.float32)
-        is_integer = jnp.issubdtype(dtype, jnp.integer)
-        scales = jnp.abs(runs).max(-2) / (127 if is_integer else float(jnp.finfo(dtype).max))
-        codes = runs / jnp.where(scales > 0, scales, 1)[..., None, :]
-        return Quantised((jnp.round(codes) if is_integer else codes).astype(dtype).reshape(weight.shape), scales)
+        runs, is_integer = in_runs(weight, blocks).astype(jnp.float32), jnp.issubdtype(dtype, jnp.integer)
+        scales = jnp.abs(runs).max(-2, keepdims=True) / (127 if is_integer else float(jnp.finfo(dtype).max))
+        codes = runs / jnp.where(scales > 0, scales, 1)
+        return Quantised((jnp.round(codes) if is_integer else codes).astype(dtype), scales)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        *stack, blocks, run, outputs = self.values.shape
+        return *stack, blocks * run, outputs
 
     def __getitem__(self, index: Any) -> "Quantised":
         return Quantised(self.values[index], self.scales[index], self.groups)
 
     def astype(self, dtype: Any) -> Float[Array, "*stack inputs outputs"]:
-        # The GPU's compiler would write the result out first if this were done in float32.
-        runs = self.values.reshape(*self.scales.shape[:-1], -1, self.shape[-1]).astype(dtype)
-        return (runs * self.scales[..., None, :].astype(dtype)).reshape(self.shape)
+        return (self.values.astype(jnp.float32) * self.scales).astype(dtype).reshape(self.shape)
 
     def product(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        return lax.platform_dependent(self, x, cpu=_block_by_block, default=_fused)
+        # A GPU writes each block's product out before it sums them, which pays only for a few tokens.
+        on_gpu = _scaling_products if len(self.values) == 1 or len(x) <= FEW_TOKENS else _scaling_weights
+        runs = x.reshape(len(x), len(self.values), -1)
+        return lax.platform_dependent(self, runs, cpu=_in_pieces, tpu=_scaling_products, default=on_gpu)
 
 
-def _fused(weight: Quantised, x: Array) -> Array:
-    if len(weight.scales) == 1:
-        return (einsum("ti,io->to", x, weight.values.astype(x.dtype), x.dtype) * weight.scales).astype(x.dtype)
-    return einsum("ti,io->to", x, weight.astype(x.dtype), x.dtype)
+def in_runs(x: Num[Array, "*stack inputs outputs"], blocks: int) -> Num[Array, "*stack blocks run outputs"]:
+    return x.reshape(*x.shape[:-2], blocks, -1, x.shape[-1])
 
 
-def _block_by_block(weight: Quantised, x: Array) -> Array:
+def _scaling_products(weight: Quantised, x: Float[Array, "tokens blocks run"]) -> Array:
+    codes = weight.values.astype(x.dtype)
+    if len(codes) == 1:
+        return (einsum("tr,ro->to", x[:, 0], codes[0], x.dtype) * weight.scales[0]).astype(x.dtype)
+    return (einsum("tbr,bro->bto", x, codes) * weight.scales).sum(0).astype(x.dtype)
+
+
+def _scaling_weights(weight: Quantised, x: Float[Array, "tokens blocks run"]) -> Array:
+    return einsum("tbr,bro->to", x, weight.values.astype(x.dtype) * weight.scales.astype(x.dtype), x.dtype)
+
+
+def _in_pieces(weight: Quantised, x: Float[Array, "tokens blocks run"]) -> Array:
     """The CPU's compiler fuses nothing into a product, so it is given pieces that stay in its caches."""
-    inputs, outputs = weight.shape
-    size = math.gcd(inputs // len(weight.scales), CPU_BLOCK)
-    per_scale = inputs // size // len(weight.scales)
+    blocks, run, outputs = weight.values.shape
+    size = math.gcd(run, CPU_RUN)
 
-    def add(block: Array, total: Array) -> Array:
-        rows = lax.dynamic_slice_in_dim(x, block * size, size, 1).astype(jnp.float32)
-        codes = lax.dynamic_slice_in_dim(weight.values, block * size, size).astype(jnp.float32)
-        return total + einsum("ti,io->to", rows, codes) * weight.scales[block // per_scale]
+    def add(piece: Array, total: Array) -> Array:
+        block, start = jnp.divmod(piece * size, run)
+        rows = lax.dynamic_slice_in_dim(x[:, block], start, size, 1).astype(jnp.float32)
+        codes = lax.dynamic_slice(weight.values, (block, start, 0), (1, size, outputs))[0].astype(jnp.float32)
+        return total + einsum("tr,ro->to", rows, codes) * weight.scales[block]
 
-    return lax.fori_loop(0, inputs // size, add, jnp.zeros((len(x), outputs), jnp.float32)).astype(x.dtype)
+    return lax.fori_loop(0, blocks * run // size, add, jnp.zeros((len(x), outputs), jnp.float32)).astype(x.dtype)

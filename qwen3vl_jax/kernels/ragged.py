@@ -1,5 +1,6 @@
 """How ragged work is described to a kernel. All of it is built on the host and enters a step as data."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,9 @@ def padded(values: Any, size: int, fill: int = 0) -> Int32[np.ndarray, " size"]:
 
 def offsets(counts: Any) -> Int32[np.ndarray, " items_plus_one"]:
     """Where each of several runs starts when they lie end to end, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+    result = np.zeros(len(counts) + 1, np.int32)
+    np.cumsum(np.asarray(counts, np.int32), out=result[1:])
+    return result
 
 
 @struct.dataclass
@@ -58,26 +61,29 @@ class PagedBatch:
     """Where each new token is cached, as page * page_size + offset; -1 for padding."""
     chunks: KeyRanges | None
     """What the chunks' tokens see, counting keys along `pages`. None in a step that only decodes."""
+    pages_per_seq: int = struct.field(pytree_node=False)
+    """The most that one sequence may have."""
 
     @staticmethod
     def build(
         page_table: Sequence[Sequence[int]],
-        cached: Sequence[int],
-        new: Sequence[int],
+        cached: Sequence[int] | np.ndarray,
+        new: Sequence[int] | np.ndarray,
         *,
         page_size: int,
         pages_per_seq: int,
         seqs: int,
         tokens: int | None = None,
+        capacity: int | None = None,
     ) -> "PagedBatch":
         """Sequence i adds `new[i]` tokens to its `cached[i]`. Without `tokens`, each adds one: a decode step."""
         counts = np.asarray(new, np.int32)
         lengths = np.asarray(cached, np.int32) + counts
         live = -(-lengths // page_size)
         page_starts, query_starts = offsets(live), offsets(counts)
-        pages = np.zeros(seqs * pages_per_seq, np.int32)
-        for row, first, count in zip(page_table, page_starts.tolist(), live.tolist(), strict=False):
-            pages[first : first + count] = row[:count]
+        # The engine's rows are arrays already, so they are copied and not converted.
+        rows = [array("i", row[:count]) for row, count in zip(page_table, live.tolist(), strict=False)]
+        pages = padded(np.frombuffer(b"".join(rows), np.int32), min(seqs * pages_per_seq, capacity or 2**31))
         num_decodes = int(np.cumprod(counts == 1).sum())
 
         seq = np.repeat(np.arange(len(counts)), counts)
@@ -98,6 +104,7 @@ class PagedBatch:
             num_decodes=np.asarray([num_decodes], np.int32),
             slots=padded(slots, tokens or seqs, -1),
             chunks=chunks,
+            pages_per_seq=pages_per_seq,
         )
 
 

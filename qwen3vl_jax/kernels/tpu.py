@@ -97,7 +97,7 @@ def paged_attention(
     q: Array, cache: Array, batch: PagedBatch, first_page: Array, kernel: Any = ragged_paged_attention
 ) -> Array:
     (tokens, _, head_dim), (_, page_size, two_kv_heads, _) = q.shape, cache.shape
-    pages_per_seq = len(batch.pages) // len(batch.lengths)
+    pages_per_seq = batch.pages_per_seq
     keys_per_block = min(1024, 2**21 // (two_kv_heads * head_dim * cache.itemsize))
     page_table = jnp.take(batch.pages, batch.page_starts[:-1, None] + jnp.arange(pages_per_seq), mode="clip")
     # The kernel starts a copy for its first sequence whether or not there is one, so an idle shard gets a dummy.
@@ -126,15 +126,15 @@ def grouped_matmul(x: Array, weights: Array | Quantised, tiles: Tiles, interpret
         out_ref[...] = einsum("ri,io->ro", x_ref[...], weights_ref[...]).astype(x.dtype)
 
     def eight_bit_kernel(_: Ref, x_ref: Ref, values_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
-        size, total = inputs // scales_ref.shape[0], jnp.zeros(out_ref.shape, jnp.float32)
-        for block in range(scales_ref.shape[0]):
-            run = pl.ds(block * size, size)
-            codes = values_ref[run, :].astype(jnp.float32).astype(x.dtype)
-            total += einsum("ri,io->ro", x_ref[:, run], codes) * scales_ref[pl.ds(block, 1), :]
+        (blocks, run, _), total = values_ref.shape, jnp.zeros(out_ref.shape, jnp.float32)
+        for block in range(blocks):
+            codes = values_ref[block].astype(jnp.float32).astype(x.dtype)
+            total += einsum("ri,io->ro", x_ref[:, pl.ds(block * run, run)], codes) * scales_ref[block]
         out_ref[...] = total.astype(x.dtype)
 
     def columns_of(stack: Array) -> pl.BlockSpec:
-        return pl.BlockSpec((None, stack.shape[1], width), lambda column, tile, groups: (groups[tile], 0, column))
+        rows = stack.shape[1:-1]
+        return pl.BlockSpec((None, *rows, width), lambda column, tile, groups: (groups[tile], *[0] * len(rows), column))
 
     return pl.pallas_call(
         eight_bit_kernel if isinstance(weights, Quantised) else kernel,

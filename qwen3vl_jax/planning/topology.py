@@ -5,7 +5,7 @@ import os
 import jax
 from jax.experimental import topologies
 
-from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.errors import SetupError, how_to_install
 
 _H100 = """
 gpu_device_info {
@@ -38,5 +38,4 @@ def _devices(extra: str, name: str, platform: str, **options: str) -> list[jax.D
     try:
         return topologies.get_topology_desc(name, platform, **options).devices
     except RuntimeError as error:
-        advice = f'In the checkout, run: pip install ".[{extra}]"'
-        raise SetupError(f"There is no compiler for {name} ({str(error)[:200]}). {advice}") from None
+        raise SetupError(f"There is no compiler for {name} ({str(error)[:200]}). {how_to_install(extra)}") from None

@@ -21,7 +21,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 _KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 _SOURCE_KEYS = (*_KINDS, "url", "path")
 # Hints for other servers' caches, which say nothing about the content.
-_HINTS = ("type", "uuid", "cache_control")
+_HINTS = ("type", "uuid", "cache_control", "prompt_cache_breakpoint")
 _DETAIL = {"low": 512 * 512, "auto": None, "high": None, "original": None}
 
 

@@ -19,7 +19,7 @@ from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.kernels.backend import SEQUENCES
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.model.layers import Params
-from qwen3vl_jax.sharding import on_mesh
+from qwen3vl_jax.sharding import constrain, join_shards, on_mesh
 from qwen3vl_jax.training.batches import Batch, pack
 from qwen3vl_jax.training.data import Example
 from qwen3vl_jax.training.weights import Flat, Layout, place_of, tuned_value
@@ -106,7 +106,7 @@ class Trainer:
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         for batch in pack(self.layout.config.vision, examples, self.shards, self.capacity):
-            yield jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.by_shard, x.__getitem__), batch)
+            yield jax.device_put(join_shards([batch], self.by_shard), self.by_shard)
 
     def _loss(self, trained: Flat, frozen: Flat, batch: Batch) -> Array:
         """Summed over the learnt tokens."""
@@ -122,8 +122,7 @@ class Trainer:
         def block_loss(block: tuple[Array, Array]) -> Array:
             hidden, targets = block
             logits: Any = self.model.apply(variables, hidden, method="logits")
-            by_vocab = on_mesh(self.layout.mesh, ("sequences", "vocab"), logits.shape, logits.dtype).sharding
-            logits = lax.with_sharding_constraint(logits, by_vocab)
+            logits = constrain(logits, self.layout.mesh, "sequences", "vocab")
             chosen = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(1)
             return jnp.where(targets >= 0, jax.nn.logsumexp(logits, 1) - chosen, 0).sum()
 

@@ -7,7 +7,7 @@ import random
 import sys
 import time
 
-from qwen3vl_jax.checkpoint.stored import StoredWeights
+from qwen3vl_jax.checkpoint import load
 from qwen3vl_jax.cli.main import main
 from qwen3vl_jax.engine.runner import Runner
 
@@ -21,8 +21,18 @@ def delayed(function, longest):
 
 
 if __name__ == "__main__":
-    delay, sizes, read = float(sys.argv[1]), [], StoredWeights.read
-    StoredWeights.read = delayed(lambda *call: sizes.append((values := read(*call)).size) or values, delay / 10)
+    delay, sizes, place = float(sys.argv[1]), [], load._place
+
+    def counting(source, target):
+        def read(region):
+            values = source(region)
+            # Scales are worked out by a function of this name, and are not counted.
+            sizes.append(values.size * (getattr(source, "__name__", "") != "scales"))
+            return values
+
+        return place(delayed(read, delay / 10), target)
+
+    load._place = counting
     Runner.run = delayed(Runner.run, delay)
     try:
         main(sys.argv[2:])

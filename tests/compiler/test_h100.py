@@ -1,12 +1,15 @@
 """Released shapes through the real GPU compiler, with no GPU."""
 
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from qwen3vl_jax.config import PRESETS
+from qwen3vl_jax.engine.quantisation import Quantisation
+from qwen3vl_jax.engine.sizes import Limits
 from qwen3vl_jax.kernels.choose import GPU_JAX
 from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
 from qwen3vl_jax.planning.slices import find_slices
@@ -46,6 +49,17 @@ def test_the_8b_steps_fit_use_the_kernels_spill_nothing_and_move_no_weight_or_ca
         assert_nothing_is_copied_whole(steps, program)
     assert steps.program("decode", 128).memory_analysis().temp_size_in_bytes < 2**25
     assert set(spills()) == {0}
+
+
+@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+def test_the_32b_in_eight_bits_has_room_on_one_card_and_no_weight_is_decoded_whole(quantize):
+    config, quantisation, (card,) = PRESETS["32B"], Quantisation.choose(quantize), find_slices("h100-1")
+    assert make_plan(config, card, quantisation=quantisation).sizes.kv_cache_tokens > 100_000
+    shallow = replace(config, text=replace(config.text, num_layers=3))
+    steps = planned_steps(make_plan(shallow, card, limits=Limits(kv_cache_tokens=8192), quantisation=quantisation))
+    smallest = config.text.hidden_size * config.text.num_heads * config.text.head_dim
+    for name, size in (("decode", 1), ("prefill", 128)):
+        assert steps.program(name, size).memory_analysis().temp_size_in_bytes < 2 * smallest
 
 
 def test_the_experts_of_the_30b_are_multiplied_by_the_kernel_on_two_cards(spills):

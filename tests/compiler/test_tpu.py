@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from qwen3vl_jax.config import PRESETS
+from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.setup import device_bytes
 from qwen3vl_jax.kernels.choose import xla_kernels
 from qwen3vl_jax.model import Qwen3VL
@@ -61,6 +62,19 @@ def test_the_steps_fit_use_the_kernels_and_move_no_weight_or_cache(size, topolog
         assert (steps.sizes.seqs, steps.sizes.max_model_len) == (128, 262_144)
     if (size, topology) == ("235B-A22B", "v6e-32"):
         assert summary["kv_cache_tokens"] >= 1_500_000
+
+
+@pytest.mark.parametrize(
+    ("size", "topology", "quantize"), [("8B", "v5e-1", "int8"), ("8B", "v5e-1", "fp8"), ("30B-A3B", "v6e-4", "fp8")]
+)
+def test_eight_bit_weights_fit_and_are_never_decoded_whole(size, topology, quantize):
+    plan = make_plan(PRESETS[size], *find_slices(topology), quantisation=Quantisation.choose(quantize))
+    steps = planned_steps(plan)
+    assert steps.sizes.max_model_len > 8192
+    program = steps.program("decode", 32)
+    assert_nothing_is_copied_whole(steps, program)
+    smallest = device_bytes(steps.packing.shapes["language_model"]["layers"]["self_attn"]["o_proj"])
+    assert program.memory_analysis().temp_size_in_bytes < 2 * smallest / plan.config.text.num_layers
 
 
 def test_128_sequences_at_the_full_context_compile_for_v5e():

@@ -8,6 +8,7 @@ from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.quantisation import is_quantised
 from qwen3vl_jax.kernels import quantised
+from qwen3vl_jax.kernels.examples import relative_error
 from qwen3vl_jax.kernels.quantised import Quantised
 from tests.checkpoint.formats import FP8, small_config, with_fp8
 from tests.checkpoint.formats import quantised as as_fp8
@@ -19,17 +20,17 @@ def codes_of(model):
 
 
 @pytest.mark.parametrize(("dtype", "blocks", "step"), [(jnp.int8, 1, 1 / 254), (FP8, 3, 1 / 28)])
-def test_both_products_use_weights_that_are_within_half_a_step(dtype, blocks, step):
+def test_each_product_uses_weights_that_are_within_half_a_step(dtype, blocks, step):
     rng = np.random.default_rng(0)
-    weight, x = rng.normal(size=(768, 5)).astype(np.float32), rng.normal(size=(2, 768)).astype(np.float32)
+    weight, x = rng.normal(size=(768, 5)).astype(np.float32), rng.normal(size=(20, 768)).astype(np.float32)
     weight[:256] *= 100
     weight[:, 2] = 0
     made = Quantised.of(weight, dtype, blocks)
     decoded = np.asarray(made.astype(np.float32))
     error, largest = (np.abs(each).reshape(blocks, -1, 5).max(1) for each in (decoded - weight, weight))
     assert (error <= 1.001 * step * largest).all()
-    for product in (quantised._fused, quantised._block_by_block):
-        np.testing.assert_allclose(product(made, x), x @ decoded.astype(np.float64), rtol=1e-4)
+    for product in (quantised._scaling_products, quantised._scaling_weights, quantised._in_pieces):
+        assert relative_error(product(made, jnp.asarray(x).reshape(len(x), blocks, -1)), x @ decoded) < 1e-5
 
 
 @pytest.mark.parametrize(

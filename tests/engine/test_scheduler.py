@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from qwen3vl_jax.engine.request import Generation, Sampling
 from qwen3vl_jax.engine.scheduler import Scheduler
 from qwen3vl_jax.engine.sequence import Sequence
-from qwen3vl_jax.engine.sizes import Sizes
+from qwen3vl_jax.engine.sizes import MOST_SHARING, Sizes
 from qwen3vl_jax.processing import MediaItem, Prompt
 
 PAD, LONGEST, LARGEST_BLOCK = 9, 40, 6
@@ -90,6 +90,7 @@ class Simulation:
     def check_pages(self):
         for shard in self.scheduler.shards:
             held = Counter(page for sequence in shard.running for page in sequence.pages)
+            assert held.total() <= MOST_SHARING * self.sizes.pages
             assert len(held) + shard.pool.free == self.sizes.pages
             assert sorted(shard.slots + [sequence.slot for sequence in shard.running]) == list(range(self.sizes.seqs))
 
@@ -159,3 +160,13 @@ def test_samples_of_one_long_prompt_wait_for_the_shard_that_is_reading_it():
     samples = [simulation.add(make_sequence([0] * 30, 5)) for _ in range(3)]
     simulation.drain()
     assert [sample.generation.cached_tokens for sample in samples] == [0, 28, 28]
+
+
+def test_sharing_never_outgrows_the_page_table():
+    simulation = Simulation(Sizes(LONGEST, 1, 1, 200, 60, 100, LARGEST_BLOCK))
+    for _ in range(60):
+        simulation.add(make_sequence([0] * 36, 4))
+    simulation.step()
+    # 35 pages are shared by each newcomer, and 7 x 200 may be.
+    assert len(simulation.scheduler.shards[0].running) == 41
+    simulation.drain()

@@ -38,8 +38,15 @@ def test_tpu_pages_grow_until_the_page_table_fits_scalar_memory():
         fit(55 * GIB, "tpu", max_num_seqs=2048)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 @pytest.mark.parametrize("chunk", [1, 7, 100, 2048])
-def test_buckets_rise_to_the_limits(chunk):
-    sizes = fit(55 * GIB, prefill_chunk=chunk)
+def test_buckets_rise_to_the_limits(chunk, platform):
+    sizes = fit(55 * GIB, platform, prefill_chunk=chunk)
     assert all(ladder == sorted(set(ladder)) for ladder in sizes.buckets.values())
     assert [sizes.buckets[name][-1] for name in ("encode", "prefill", "decode")] == [65_536, chunk, min(chunk, 128)]
+
+
+def test_a_small_cache_is_not_made_smaller_for_pictures_that_it_could_not_hold():
+    sizes = fit(5 * GIB, "tpu")
+    assert 8192 < sizes.block_tokens == sizes.max_model_len <= sizes.kv_cache_tokens < 16_384
+    assert sizes.kv_cache_tokens * cache_bytes_per_token(CONFIG, 1, 2) + working_bytes(CONFIG, sizes, 2) <= 5 * GIB

@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -23,6 +22,7 @@ from qwen3vl_jax.evaluation.tasks import find_task
 from qwen3vl_jax.processing import MediaOptions, Processor
 from tests.checkpoints import random_tensors, tiny_config, write_checkpoint
 from tests.evaluation.files import b64, dataset, pets, png, predictions, read_json, saved_run, write
+from tests.hosts import start_hosts
 from tests.processing.samples import numbered_frames, write_clip
 
 ROOT = Path(__file__).parents[2]
@@ -71,15 +71,7 @@ def hosts():
     started = []
 
     def start(*each_hosts_flags):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            joining = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", "2"]
-        environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
-        for index, own in enumerate(each_hosts_flags):
-            command = [sys.executable, ROOT / "scripts" / "evaluate.py", *own]
-            command += [*joining, "--process-id", str(index)] if len(each_hosts_flags) > 1 else []
-            started.append(
-                subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-            )
+        started.extend(start_hosts("evaluate.py", *each_hosts_flags))
         return started[-len(each_hosts_flags) :]
 
     yield start
@@ -213,6 +205,7 @@ def test_hosts_that_do_not_share_the_output_folder_all_stop_and_say_so(model, ho
         (["--max-pixels", "5000"], "max_image_pixels is"),
         (["--dtype", "bfloat16"], "dtype is float32 there"),
         (["--task", "vqa"], "task is choice there"),
+        (["--quantize", "int8"], "quantize is None there"),
     ],
 )
 def test_resuming_with_other_settings_is_refused_and_changes_nothing(alone, model, evaluate, change, message):

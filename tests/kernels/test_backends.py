@@ -31,8 +31,7 @@ def definition(operation, first, second, third, fourth=None):
     if operation == "grouped_matmul":
         tiles = first.astype(np.float64).reshape(len(third.groups), -1, first.shape[-1])
         if isinstance(second, Quantised):
-            scales = np.repeat(second.scales, second.shape[1] // second.scales.shape[1], axis=1)
-            second = np.asarray(second.values).astype(np.float64) * np.asarray(scales)
+            second = (np.asarray(second.values).astype(np.float64) * np.asarray(second.scales)).reshape(second.shape)
         return np.concatenate(tiles @ second[third.groups])
     out = np.zeros(first.shape)
     if operation == "range_attention":

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from safetensors.numpy import save_file
 
 from qwen3vl_jax import load
 from qwen3vl_jax.checkpoint.safetensors import read_header, whole
+from qwen3vl_jax.model import Inputs
 from tests.cases import user
 from tests.checkpoints import random_tensors, tiny_config, write_checkpoint
 from tests.reference import reference_answer, reference_inputs, reference_model
@@ -68,6 +71,31 @@ def test_trained_weights_say_paris_token_for_token_as_transformers_does(trained)
     assert (ours["text"], ours["finish_reason"]) == ("The capital of France is Paris.", "stop")
     assert (ours["prompt_token_ids"], ours["token_ids"]) == (theirs["prompt_token_ids"], theirs["token_ids"])
     np.testing.assert_allclose(ours["logprobs"], theirs["logprobs"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.real
+def test_eight_bit_weights_stay_near_bfloat16_on_real_text(trained):
+    """The text is four chapters of Python's language reference, 512 tokens of each."""
+
+    def logprobs(dtype, quantize):
+        model = load(trained, dtype=dtype, quantize=quantize, mesh="tensor=1", max_model_len=128, max_num_seqs=1)
+        texts = [" ".join(topics[name].split()) for name in ("objects", "exceptions", "naming", "calls")]
+        prompts = [model.processor.from_token_ids(model.processor.tokenizer.encode(text)[:512]) for text in texts]
+        modules, params = model.engine.steps.model, model.engine.runner.params
+        return jax.nn.log_softmax(
+            jax.jit(modules.apply)({"params": params}, Inputs.pack(modules.config.vision, prompts))
+        )
+
+    wide = logprobs("bfloat16", "none")
+    for dtype, quantize in (("float32", "none"), ("bfloat16", "int8"), ("bfloat16", "fp8")):
+        other = logprobs(dtype, quantize)
+        divergence, agreement = (
+            (np.exp(wide) * (wide - other)).sum(1).mean(),
+            (wide.argmax(1) == other.argmax(1)).mean(),
+        )
+        print(f"{dtype}, --quantize {quantize}: KL {divergence:.4f}, top-1 agreement {agreement:.1%}")
+        assert divergence < 0.05
+        assert agreement > 0.85
 
 
 @pytest.fixture(scope="module")

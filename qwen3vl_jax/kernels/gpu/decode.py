@@ -30,7 +30,7 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
     group, per_page = heads // kv_heads, page_size // KEY_BLOCK
     # Copies move whole tiles of eight rows. The other rows of the product hold garbage, which no row of ours sees.
     rows = pl.cdiv(group, 8) * 8
-    most = max(1, min(RESIDENT // kv_heads, len(batch.pages) * per_page // seqs))
+    most = max(1, min(RESIDENT // kv_heads, batch.pages_per_seq * per_page))
     splits, first_splits, split_counts = _split(batch, per_page, most)
 
     def kernel(q_ref: Ref, cache_ref: Ref, pages_ref: Ref, splits_ref: Ref, first_page_ref: Ref, *refs: Ref) -> None:
@@ -110,8 +110,16 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
     # An unused split writes nothing, so what it holds may be NaN.
     out = jnp.where(is_own, jnp.take(out[:, :, :group], own, 0, mode="clip"), 0)
     lse = jnp.where(is_own, jnp.take(lse[:, :, :group, None], own, 0, mode="clip"), LOWEST)
-    weights = jnp.exp2(lse - lse.max(1, keepdims=True))
-    return ((out * weights).sum(1) / weights.sum(1)).astype(q.dtype).reshape(q.shape)
+    parts = out.astype(jnp.float32), jnp.broadcast_to(lse, out.shape)
+    return lax.reduce(parts, (0.0, LOWEST), _merge, [1])[0].astype(q.dtype).reshape(q.shape)
+
+
+def _merge(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Two results with their log-sum-exps. As one reduction this is one launch, where a softmax takes four."""
+    peak = jnp.maximum(one[1], other[1])
+    weight, other_weight = jnp.exp2(one[1] - peak), jnp.exp2(other[1] - peak)
+    total = weight + other_weight
+    return (one[0] * weight + other[0] * other_weight) / total, peak + jnp.log2(total)
 
 
 def _split(batch: PagedBatch, per_page: int, most: int) -> tuple[Int32[Array, "3 splits"], Array, Array]:

@@ -67,4 +67,4 @@ def grouped_matmul(x: Array, weights: Array | Quantised, tiles: Tiles, interpret
         grid_names=("tile", "column"),
         kernel_name="grouped_matmul",
         interpret=interpret,
-    )(x, tiles.groups, tiles.live.reshape(1), *jax.tree.leaves(weights))
+    )(x, tiles.groups, tiles.live.reshape(1), *(lax.collapse(each, 1, -1) for each in jax.tree.leaves(weights)))

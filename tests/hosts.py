@@ -1,0 +1,23 @@
+"""Commands that join each other on this machine, as the hosts of a pod would."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def start_hosts(script, *each_hosts_flags):
+    """A process of one device for each list of flags. Standard error goes with standard output."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        joining = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", len(each_hosts_flags)]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
+    processes = []
+    for index, own in enumerate(each_hosts_flags):
+        command = [sys.executable, ROOT / "scripts" / script, *own]
+        command += [*joining, "--process-id", index] if len(each_hosts_flags) > 1 else []
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        processes.append(subprocess.Popen(list(map(str, command)), env=environment, **output))
+    return processes
