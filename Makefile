@@ -1,17 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test
+# Modules are compiled as they are first used. Without that, each process would take seconds longer to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test environment
+
+# The demo model is a check of the installation, which knows only coloured shapes.
+demo: $(VENV)/installed
+	$(VENV)/bin/python scripts/generate.py --model demo --image qwen3vl_jax/demo/shapes.png --prompt "Describe this image."
+
 # The tests' models take far longer to compile than to run.
-export XLA_FLAGS ?= --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
-
-.PHONY: test environment
-
+test: export XLA_FLAGS ?= --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true
 test: environment
 	$(VENV)/bin/python -m pytest -q -n 2 --dist loadfile $(TESTS)
 
-environment: $(VENV)/installed
+environment: $(VENV)/installed-$(EXTRAS)
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+
+$(VENV)/installed: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable .
+	touch $@
+
+$(VENV)/installed-%: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -7,7 +7,7 @@ import numpy as np
 
 from demo_recipe.scenes import Scene, pick
 
-GRID = 25
+GRID = 50
 """Boxes are taught to the nearest multiple of this. Finer digits could not be seen, and would only add noise."""
 
 REFCOCO = 'Locate every object that matches the description "{}" in the image. Report bbox coordinates in JSON format.'

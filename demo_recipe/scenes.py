@@ -61,6 +61,17 @@ class Scene:
         return picture
 
 
+EXAMPLE = Scene(
+    (640, 480),
+    (255, 255, 255),
+    (
+        Shape("red", "circle", COLOURS["red"], 40, 50, 170),
+        Shape("green", "triangle", COLOURS["green"], 230, 250, 190),
+        Shape("blue", "square", COLOURS["blue"], 430, 60, 150),
+    ),
+)
+
+
 def random_scene(rng: np.random.Generator, count: int | None = None, longest: int = 640) -> Scene:
     count = count or int(rng.integers(1, MOST_SHAPES + 1))
     long = int(rng.integers(128, longest + 1))
@@ -72,10 +83,10 @@ def random_scene(rng: np.random.Generator, count: int | None = None, longest: in
     shapes: list[Shape] = []
     while len(shapes) < count:
         colour, side = colours[len(shapes)], short * rng.uniform(0.24, 0.2 + 0.5 / math.sqrt(count))
-        places = rng.uniform(0, np.subtract(size, side), (20, 2))
-        free = [place for place in places if all(_apart(*place, side, each, 0.03 * short) for each in shapes)]
+        places = rng.uniform(0, np.subtract(size, side), (20, 2)).tolist()
+        free = [(x, y) for x, y in places if all(_apart(x, y, side, each, 0.03 * short) for each in shapes)]
         rgb = _jittered(rng, COLOURS[colour], 35)
-        shapes = [*shapes, Shape(colour, pick(rng, KINDS), rgb, *free[0], side)] if free else []
+        shapes = [*shapes, Shape(colour, pick(rng, KINDS), rgb, free[0][0], free[0][1], side)] if free else []
     return Scene(size, background, tuple(shapes))
 
 

@@ -2,31 +2,35 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import typer
 from flax import traverse_util
 from safetensors.numpy import save_file
 
 from demo_recipe import files, questions
-from demo_recipe.scenes import pick, random_clip, random_scene
+from demo_recipe.optimiser import Muon
+from demo_recipe.scenes import EXAMPLE, random_clip, random_scene
+from demo_recipe.tower import pretrain, whitening
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
+from qwen3vl_jax.config import Config
 from qwen3vl_jax.kernels import xla
 from qwen3vl_jax.kernels.choose import xla_kernels
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.processing import Processor
 from qwen3vl_jax.sharding import make_mesh
 from qwen3vl_jax.training.data import Example, assistant_tokens
-from qwen3vl_jax.training.trainer import Schedule, Trainer
-from qwen3vl_jax.training.weights import Flat, Layout
+from qwen3vl_jax.training.trainer import Trainer
+from qwen3vl_jax.training.weights import Layout
 
 TOKENS, PATCHES = 2048, 1024
 """A step is filled up to these, so one shape is compiled."""
@@ -54,8 +58,8 @@ def conversation(rng: np.random.Generator) -> list[dict[str, Any]]:
     else:
         scene = random_scene(rng, longest=256)
         media = {"type": "image", "image": scene.draw()}
-        asked = [questions.describe, questions.colour, pick(rng, [questions.count, questions.kind])]
-        asked += [questions.locate] * (rng.random() < 0.7)
+        others: list[Any] = [questions.describe, questions.colour, questions.count, questions.kind]
+        asked = [others[index] for index in rng.permutation(4)[:2]] + [questions.locate] * min(len(scene.shapes), 2)
         turns = [turn for ask in asked if (turn := ask(rng, scene))]
     messages = []
     for number, index in enumerate(rng.permutation(len(turns))):
@@ -66,7 +70,7 @@ def conversation(rng: np.random.Generator) -> list[dict[str, Any]]:
 
 
 def write_settings(folder: Path) -> None:
-    """All of a checkpoint but its weights."""
+    """All of a checkpoint but its weights, and the picture that goes with it."""
     rng = np.random.default_rng(0)
     turns = [turn["content"] for _ in range(500) for turn in conversation(rng)]
     texts = [turn if isinstance(turn, str) else turn[-1]["text"] for turn in turns]
@@ -75,10 +79,15 @@ def write_settings(folder: Path) -> None:
     video = {"size": {"shortest_edge": 4096, "longest_edge": 4 * 104 * 104}, "fps": 2, "min_frames": 4, "max_frames": 4}
     files.write_processor_files(folder, merges, image, video)
     ids = files.token_ids(merges)
-    config = {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl", "dtype": "bfloat16"}
+    config: dict[str, Any] = {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "dtype": "bfloat16",
+    }
     text = TEXT | {"vocab_size": -(-len(ids) // 128) * 128}
     config |= {"tie_word_embeddings": False, "text_config": text, "vision_config": VISION}
     files.write_json(folder / "config.json", config | files.marker_ids(merges))
+    EXAMPLE.draw().save(folder / "shapes.png")
     stops = [ids["<|im_end|>"], ids["<|endoftext|>"]]
     files.write_json(folder / "generation_config.json", {"do_sample": False, "eos_token_id": stops})
 
@@ -104,73 +113,49 @@ def initial(rng: np.random.Generator, parameter: Parameter) -> jax.Array:
         # Smooth waves, so that places near each other start alike. Boxes are learnt much sooner.
         places = np.indices([math.isqrt(shape[0])] * 2).reshape(2, -1).T / math.isqrt(shape[0])
         return jnp.array(0.5 * np.sin(places @ rng.normal(0, 4, (2, shape[1])) + rng.uniform(0, 7, shape[1])))
-    fan_in = 1 if "embed_tokens" in name else math.prod(shape[1:]) if "patch_embed" in name else shape[-1]
+    if "merger" in name and "fc2" in name:
+        return jnp.zeros(shape)
+    fan_in = 1 if "embed_tokens" in name else shape[-1]
     return jnp.array(rng.normal(0, 0.7 * fan_in**-0.5, shape))
 
 
-class Muon(Schedule):
-    """The layers' matrices take orthogonalised momentum, which needs several times fewer examples than Adam."""
-
-    def optimiser(self) -> optax.GradientTransformation:
-        def labels(weights: Flat) -> dict[str, bool]:
-            return {
-                key: ("-blocks-" in key or "-layers-" in key) and x.ndim > 2 and key.endswith("weight")
-                for key, x in weights.items()
-            }
-
-        orthogonal = optax.stateless_with_tree_map(lambda change, _: _orthogonal(change))
-        directions = {
-            True: optax.chain(optax.trace(0.95, nesterov=True), orthogonal),
-            False: optax.scale_by_adam(0.9, 0.98),
-        }
-        warmup = max(1, int(self.warmup * self.steps))
-        rise, fall = (
-            optax.linear_schedule(*ends) for ends in ((0, 1, warmup), (1, 0, self.steps // 2, self.steps // 2))
-        )
-        return optax.chain(
-            optax.clip_by_global_norm(self.max_grad_norm),
-            optax.partition(directions, labels),
-            optax.add_decayed_weights(self.weight_decay, lambda weights: {key: "norm" not in key for key in weights}),
-            optax.scale_by_learning_rate(lambda step: self.learning_rate * rise(step) * fall(step)),
-        )
-
-
-def _orthogonal(x: jax.Array) -> jax.Array:
-    """Newton-Schulz steps bring each matrix's singular values near one. The result is scaled like a step of Adam."""
-    if x.shape[-2] > x.shape[-1]:
-        return _orthogonal(x.mT).mT
-    x /= jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-12
-    for _ in range(5):
-        gram = x @ x.mT
-        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    return 0.4 * x.shape[-1] ** 0.5 * x
-
-
-def save(trainer: Trainer, folder: Path) -> None:
-    flat = traverse_util.flatten_dict(trainer.params())
+def save(weights: dict[str, Any], config: Config, folder: Path) -> None:
     tensors = {
-        each.hf_name: np.asarray(flat[each.path]).astype(jnp.bfloat16).reshape(each.hf_shape)
-        for each in parameters(trainer.layout.config)
+        each.hf_name: np.asarray(weights["-".join(each.path)]).astype(jnp.bfloat16).reshape(each.hf_shape)
+        for each in parameters(config)
     }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def train(folder: Path, steps: int = 6000, seed: int = 0, learning_rate: float = 1.5e-3) -> None:
+def follow(stage: str, losses: Iterable[float]) -> None:
+    """Runs a stage to its end."""
+    start, recent = time.process_time(), deque[float](maxlen=100)
+    for step, loss in enumerate(losses, 1):
+        recent.append(loss)
+        if step % 100 == 0:
+            print(
+                f"{stage}, step {step}: loss {np.mean(recent):.3f}, {time.process_time() - start:.0f} CPU s", flush=True
+            )
+
+
+def train(
+    folder: Path, tower_steps: int = 3000, merger_steps: int = 400, answer_steps: int = 1500, seed: int = 0
+) -> None:
     write_settings(folder)
     processor, mesh, rng = Processor.from_folder(folder), make_mesh({}), np.random.default_rng(seed)
-    # Conversations are short, so small blocks waste less.
+    # Pictures and conversations are short, so small blocks waste less.
     kernels = replace(xla_kernels(mesh), range_attention=partial(xla.range_attention, block=64))
-    layout, schedule = Layout(processor.config, mesh, jnp.float32), Muon(steps, learning_rate, weight_decay=0.05)
-    trainer = Trainer(Qwen3VL(processor.config, kernels=kernels), layout, schedule, TOKENS)
-    trainer.load(partial(initial, rng))
-    start, losses = time.perf_counter(), []
-    for step, batch in zip(range(1, steps + 1), batches(processor, rng), strict=False):
-        losses.append(trainer.step(batch))
-        if step % 100 == 0 or step == steps:
-            print(
-                f"Step {step}: loss {np.mean(losses[-100:]):.3f} after {time.perf_counter() - start:.0f} s", flush=True
-            )
-            save(trainer, folder)
+    config, model = processor.config, Qwen3VL(processor.config, kernels=kernels)
+    weights = {"-".join(each.path): initial(rng, each) for each in parameters(config)}
+    weights |= whitening(processor, rng)
+    for stage, steps, mergers in (("Tower", tower_steps, False), ("Mergers", merger_steps, True)):
+        follow(stage, pretrain(model, processor, weights, Muon(steps, 2e-3, weight_decay=0.05), rng, mergers))
+
+    layout = Layout(config, mesh, jnp.float32, freeze=["vision", "mergers"])
+    trainer = Trainer(model, layout, Muon(answer_steps, 3e-3, weight_decay=0.05), TOKENS)
+    trainer.load(lambda each: weights["-".join(each.path)])
+    follow("Answers", map(trainer.step, islice(batches(processor, rng), answer_steps)))
+    save(traverse_util.flatten_dict(trainer.params(), sep="-"), config, folder)
 
 
 if __name__ == "__main__":

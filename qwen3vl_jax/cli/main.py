@@ -17,7 +17,7 @@ from qwen3vl_jax.cli.serve import serve
 from qwen3vl_jax.cli.verify import verify
 from qwen3vl_jax.errors import Qwen3VLError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.callback(help="Qwen3-VL on TPUs and GPUs.")(lambda: None)
 for command in (generate, evaluate, convert, export, verify, finetune, plan, bench, serve):
     app.command()(with_flags(command))

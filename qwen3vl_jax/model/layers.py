@@ -44,6 +44,8 @@ def project(
     if isinstance(weight, LowRank):
         return project(x, weight.weight, dtype) + project(project(x, weight.a), weight.b, dtype)
     product, weight = partial(einsum, "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"), weight.astype(x.dtype)
+    if x.dtype == jnp.float32 and weight.ndim == 2 and 1 < len(x) <= 16:
+        return lax.platform_dependent(x, weight, cpu=_weight_on_the_left, default=product)
     if x.dtype == jnp.float32:
         return product(x, weight)
 
@@ -55,6 +57,11 @@ def project(
     if dtype == jnp.float32:
         return wide(x, weight)
     return lax.platform_dependent(x, weight, cpu=wide, default=partial(product, dtype=x.dtype))
+
+
+def _weight_on_the_left(x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"]) -> Array:
+    """For a few rows, a CPU spends most of a product's time rearranging its right-hand side."""
+    return lax.optimization_barrier(einsum("oi,it->ot", weight, x.T)).T
 
 
 def project_fused(x: Float[Array, "tokens inputs"], weight: Float[Array, "groups outputs inputs"] | Quantised) -> Array:

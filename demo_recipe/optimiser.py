@@ -1,0 +1,40 @@
+"""Muon: matrices move along their orthogonalised momentum, and the other weights as with Adam."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from qwen3vl_jax.training.trainer import Schedule
+
+
+class Muon(Schedule):
+    """The rate holds for half the steps, and then falls in a line."""
+
+    def optimiser(self) -> optax.GradientTransformation:
+        def are_matrices(weights: dict[str, Any]) -> dict[str, bool]:
+            return {key: bool(re.search(r"(proj|qkv|fc\d)-weight$", key)) for key in weights}
+
+        orthogonal = optax.stateless_with_tree_map(lambda change, _: _orthogonal(change))
+        muon, adam = optax.chain(optax.trace(0.95, nesterov=True), orthogonal), optax.scale_by_adam(0.9, 0.98)
+        rise = optax.linear_schedule(0.1, 1, max(1, int(self.warmup * self.steps)))
+        fall = optax.linear_schedule(1, 0, max(1, self.steps // 2), self.steps // 2)
+        return optax.chain(
+            optax.clip_by_global_norm(self.max_grad_norm),
+            optax.partition({True: muon, False: adam}, are_matrices),
+            optax.add_decayed_weights(self.weight_decay, are_matrices),
+            optax.scale_by_learning_rate(lambda step: self.learning_rate * rise(step) * fall(step)),
+        )
+
+
+def _orthogonal(x: jax.Array, width: int = 128) -> jax.Array:
+    """Newton-Schulz steps bring singular values near one, for a band of rows at a time, which is cheaper."""
+    bands = x.reshape(-1, width, x.shape[-1])
+    bands /= jnp.linalg.norm(bands, axis=(1, 2), keepdims=True) + 1e-12
+    for _ in range(5):
+        gram = bands @ bands.mT
+        bands = 3.4445 * bands + (-4.775 * gram + 2.0315 * gram @ gram) @ bands
+    # About as large as a step of Adam.
+    return 0.3 * x.shape[-1] ** 0.5 * bands.reshape(x.shape)
