@@ -22,7 +22,7 @@ from qwen3vl_jax.processing import Processor
 
 PATCHES = 1024
 NAMES = (*KINDS, *COLOURS, *DIRECTIONS, *range(1, MOST_SHAPES + 1))
-"""A token's first channels say which of these hold. The next four are the shape's box, and forty more its leading digits."""
+"""A token's first channels say which of these hold. Four more are the shape's box, and forty its leading digits."""
 
 Weights = dict[str, jax.Array]
 

@@ -1,9 +1,11 @@
 """The prompts that both we and transformers are timed on."""
 
+import io
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from qwen3vl_jax.processing import Processor, Prompt
 
@@ -22,7 +24,22 @@ class Workloads:
         (seqs, context) for context in (1024, 32_768) for seqs in (1, 8, 32, 128)
     )
     """Sequences, and the context of each."""
+    decode_steps: int = 32
+    prefill_tokens: int = 2048
     repeats: int = 5
+
+    def jpegs(self) -> dict[str, bytes]:
+        """Smooth colours with some grain, which compress about as a photo does."""
+        rng, files = np.random.default_rng(0), {}
+        for name, (width, height) in {"1080p": (1920, 1080), "12 MP": (4032, 3024)}.items():
+            smooth = Image.fromarray(rng.integers(0, 240, (height // 32, width // 32, 3), np.uint8)).resize(
+                (width, height)
+            )
+            file = io.BytesIO()
+            grain = rng.integers(0, 16, (height, width, 1), np.uint8)
+            Image.fromarray(np.array(smooth).clip(0, 239) + grain).save(file, "JPEG", quality=90)
+            files[f"processor, {name}"] = file.getvalue()
+        return files
 
     def single(self, processor: Processor, seed: int) -> dict[str, Prompt]:
         """Each seed gives other pixels and words, so that no cache is hit."""

@@ -16,7 +16,7 @@ from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.kernels.backend import Kernels
 from qwen3vl_jax.kernels.choose import TOLERANCE, xla_kernels
 from qwen3vl_jax.kernels.examples import relative_error
-from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch
+from qwen3vl_jax.kernels.ragged import KeyRanges, PagedBatch, Tiles
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,15 @@ def kernel_figures(config: Config, kernels: Kernels, dtype: Any, machine: Machin
     def noise(*shape: int, seed: int = 0) -> jax.Array:
         return random_array(shape, dtype)(seed)
 
-    def figure(name: str, operation: str, arguments: tuple, floor_ms: float, dense: tuple, causal: bool) -> Figure:
+    def figure(
+        name: str, operation: str, arguments: tuple, floor_ms: float, dense: tuple = (), causal: bool = False
+    ) -> Figure:
         ours, theirs = (jax.jit(getattr(source, operation)) for source in (kernels, reference))
         arguments = jax.device_put(arguments)
         if not (error := relative_error(ours(*arguments), theirs(*arguments))) <= TOLERANCE[jnp.dtype(dtype).name]:
             raise SetupError(f"The {name} is {error:.2g} from the reference. Measure with --kernels xla.")
         others = {"XLA": median_ms(lambda: theirs(*arguments).block_until_ready())}
-        if kernels.name == "gpu":
+        if kernels.name == "gpu" and dense:
             cudnn = partial(jax.nn.dot_product_attention, is_causal=causal, implementation="cudnn")
             others["cuDNN"] = chained_ms(cudnn, noise(*dense[0]), noise(*dense[1]), noise(*dense[1], seed=1))
         return Figure(name, chained_ms(ours, *arguments), floor_ms, others)
@@ -89,3 +91,10 @@ def kernel_figures(config: Config, kernels: Kernels, dtype: Any, machine: Machin
             name, floor = f"decode kernel, {seqs} x {context} tokens", cache.nbytes / machine.bytes_per_ms
         dense = (seqs, new, *q.shape[1:]), (seqs, context, text.num_kv_heads, text.head_dim)
         yield figure(name, "paged_attention", (q, cache, batch, np.int32(0)), floor, dense, causal=new > 1)
+
+    if experts := text.experts:
+        # A square matrix, so that calls can be chained. Each tile reads another expert, as when one token is decoded.
+        tiles, side = Tiles(jnp.arange(experts.count), jnp.array(experts.count)), text.hidden_size
+        weights = random_array((experts.count, side, side), dtype)(0, side**-0.5)
+        arguments = (noise(experts.count * kernels.tile_heights[0], side), weights, tiles)
+        yield figure("experts' kernel", "grouped_matmul", arguments, weights.nbytes / machine.bytes_per_ms)

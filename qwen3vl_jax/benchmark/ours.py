@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from qwen3vl_jax.engine.request import Sampling
 from qwen3vl_jax.engine.sequence import Block
 from qwen3vl_jax.engine.sizes import cache_bytes_per_token
 from qwen3vl_jax.processing import Prompt
+from qwen3vl_jax.sharding import join_shards
 
 
 def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Iterator[Figure]:
@@ -33,7 +34,7 @@ def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Ite
         floor = (_vision_flops(config, prompt) + _prefill_flops(config, len(prompt.token_ids))) / machine.flops_per_ms
         yield Figure(f"{name}, first token", statistics.median(each[0] for each in times), floor / devices)
         if name == "photo":
-            per_token = statistics.median((each[-1] - each[0]) / (len(each) - 1) for each in times)
+            per_token = float(np.median(np.diff(times)))
             yield Figure(
                 "photo, each further token", per_token, _decode_floor(model, machine, 1, len(prompt.token_ids))
             )
@@ -45,7 +46,7 @@ def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Ite
         _encode_ms(model, picture, workloads.repeats),
         _vision_flops(config, picture) / machine.flops_per_ms / devices,
     )
-    tokens = min(model.engine.sizes.chunk, model.engine.sizes.max_model_len - 1)
+    tokens = min(workloads.prefill_tokens, model.engine.sizes.chunk, model.engine.sizes.max_model_len - 1)
     texts = [model.processor.from_token_ids(words(model.processor, rng, tokens)) for _ in range(workloads.repeats + 1)]
     prefill = median_ms(lambda: _token_times(model, texts.pop(), 1), workloads.repeats)
     yield Figure(
@@ -60,12 +61,10 @@ def request_figures(model: Model, workloads: Workloads, machine: Machine) -> Ite
         yield Figure("mixed requests", total)
 
 
-def decode_figures(
-    model: Model, cases: Sequence[tuple[int, int]], machine: Machine, steps: int = 32
-) -> Iterator[Figure]:
-    """Cases that the cache cannot hold are left out. The host's time is that of a step with nothing to wait for."""
-    engine, rng = model.engine, np.random.default_rng(1)
-    for seqs, context in cases:
+def decode_figures(model: Model, workloads: Workloads, machine: Machine) -> Iterator[Figure]:
+    """Cases that the cache cannot hold are left out."""
+    engine, rng, steps = model.engine, np.random.default_rng(1), workloads.decode_steps
+    for seqs, context in workloads.decode:
         # Each prefill step also advances the replies that began before it.
         new_tokens = 4 * steps + 2 * seqs * -(-context // engine.sizes.chunk)
         length = context + new_tokens + engine.sizes.page_size
@@ -79,11 +78,26 @@ def decode_figures(
         reached = context + round(statistics.mean(len(reply.token_ids) for reply in replies)) + steps // 2
         step_ms = elapsed_ms(lambda: [engine.step() for _ in range(steps)]) / steps
         yield Figure(f"decode step, {seqs} x {context} tokens", step_ms, _decode_floor(model, machine, seqs, reached))
-        if seqs == max(each for each, _ in cases) and jax.default_backend() != "cpu":
-            host = [(jax.block_until_ready(engine.runner.state), elapsed_ms(engine.step))[1] for _ in range(steps)]
-            yield Figure(f"host's part of that step, {seqs} sequences", statistics.median(host))
         for reply in replies:
             engine.cancel(reply)
+
+
+def host_figure(model: Model, steps: int) -> Figure:
+    """A decode step of as many sequences as may run, with the devices idle, in the time of this thread alone."""
+    engine, rng, seqs = model.engine, np.random.default_rng(2), model.engine.sizes.seqs * model.engine.sizes.shards
+    prompts = [model.processor.from_token_ids(words(model.processor, rng, 1)) for _ in range(seqs)]
+    replies = [engine.add(prompt, Sampling(ignore_eos=True))[0] for prompt in prompts]
+    engine.step()
+    engine.step()
+    times = []
+    for _ in range(steps):
+        jax.block_until_ready(engine.runner.state)
+        start = time.thread_time()
+        engine.step()
+        times.append(1e3 * (time.thread_time() - start))
+    for reply in replies:
+        engine.cancel(reply)
+    return Figure(f"host's part of a decode step, {seqs} sequences", statistics.median(times))
 
 
 def _token_times(model: Model, prompt: Prompt, tokens: int) -> list[float]:
@@ -97,7 +111,9 @@ def _encode_ms(model: Model, prompt: Prompt, repeats: int) -> float:
     size = next(size for size in runner.steps.sizes.buckets["encode"] if size >= patches)
     # Row -1 keeps the results out of the feature store.
     batch = EncodeBatch.build(runner.steps.config, [(Block(item, 0, start, end), np.full(end - start, -1))], size, 2)
-    on_device = jax.device_put(runner.join([batch] * runner.steps.sizes.shards), runner.steps.by_shard)
+    on_device = jax.device_put(
+        join_shards([batch] * runner.steps.sizes.shards, runner.steps.by_shard), runner.steps.by_shard
+    )
     return median_ms(lambda: (runner.call("encode", size, on_device), jax.block_until_ready(runner.state)), repeats)
 
 
@@ -129,7 +145,8 @@ def _decode_floor(model: Model, machine: Machine, seqs: int, context: int) -> fl
     """For several sequences of a mixture of experts this is low, since together they choose more experts than one."""
     steps = model.engine.steps
     text, itemsize = steps.config.text, steps.packing.dtype.itemsize
-    weights = (_weights(steps.config, ".layers.") + text.vocab_size * text.hidden_size) * itemsize
+    weights = _weights(steps.config, ".layers.") * (1 if steps.packing.quantisation else itemsize)
+    weights += text.vocab_size * text.hidden_size * itemsize
     return (
         (weights + seqs * context * cache_bytes_per_token(steps.config, 1, itemsize))
         / machine.bytes_per_ms

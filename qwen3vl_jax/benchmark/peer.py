@@ -1,5 +1,7 @@
 """transformers on the same prompts. It runs in a process of its own, which gives its memory back."""
 
+import io
+import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 
 from qwen3vl_jax.benchmark.inputs import Workloads
 from qwen3vl_jax.benchmark.subject import INSTRUCT_SAMPLING, byte_processor
 from qwen3vl_jax.benchmark.timing import elapsed_ms, median_ms
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.processing import Processor, Prompt
+from qwen3vl_jax.processing.settings import RELEASED_OPTIONS
 
 BATCH = 128
 
@@ -21,7 +25,7 @@ def measure_peer(config: Config, workloads: Workloads, dtype: str, compiled: boo
     """Milliseconds by figure and setting. With `compiled`, also with a static cache, for which `generate` compiles."""
     transformers.logging.set_verbosity_error()
     device, processor = "cuda" if torch.cuda.is_available() else "cpu", byte_processor(config)
-    results: dict[str, dict[str, float]] = {}
+    results = {name: _processor_figure(jpeg) for name, jpeg in workloads.jpegs().items()}
     automatic = ["bfloat16"] if device == "cuda" else ["bfloat16", "float32"]
     for each in [dtype] if dtype in ("bfloat16", "float32") else automatic:
         with torch.device(device):
@@ -36,21 +40,53 @@ def measure_peer(config: Config, workloads: Workloads, dtype: str, compiled: boo
     return results
 
 
+class _Clock:
+    """A streamer that notes when each token reaches the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _processor_figure(jpeg: bytes) -> dict[str, float]:
+    size: Any = {"shortest_edge": RELEASED_OPTIONS.min_pixels, "longest_edge": RELEASED_OPTIONS.max_image_pixels}
+    processor = transformers.Qwen2VLImageProcessor(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+
+    def work() -> Any:
+        return processor(Image.open(io.BytesIO(jpeg)), return_tensors="pt")["pixel_values"]
+
+    return {f"transformers, which sends {work().nbytes / 1e6:.1f} MB": median_ms(work)}
+
+
 def _figures(model: Any, processor: Processor, workloads: Workloads, **options: str) -> dict[str, float]:
-    def generate(inputs: dict[str, Any], tokens: int) -> None:
+    def generate(inputs: dict[str, Any], tokens: int, **more: Any) -> None:
         on_device = {name: value.to(model.device) for name, value in inputs.items()}
         settings = {"max_new_tokens": tokens, "eos_token_id": None, "pad_token_id": 0}
-        out = model.generate(**on_device, **INSTRUCT_SAMPLING, **settings, **options).cpu()
+        out = model.generate(**on_device, **INSTRUCT_SAMPLING, **settings, **options, **more).cpu()
         assert out.shape[1] == inputs["input_ids"].shape[1] + tokens
 
     single = {name: _inputs(processor, [prompt]) for name, prompt in workloads.single(processor, 0).items()}
-    whole = median_ms(partial(generate, single["photo"], workloads.new_tokens), 1)
+
+    def token_times() -> np.ndarray:
+        clock, start = _Clock(), time.perf_counter()
+        generate(single["photo"], workloads.new_tokens, streamer=clock)
+        return 1e3 * (np.array(clock.times[1:]) - start)  # The first thing streamed is the prompt.
+
+    runs = [token_times()]
+    # A CPU without bfloat16 instructions takes minutes over that, against which warming up counts for nothing.
+    if model.device.type != "cpu" or runs[0][0] < 60_000:
+        runs = [token_times() for _ in range(min(workloads.repeats, 3))]
     figures = {
-        f"{name}, first token": median_ms(partial(generate, inputs, 1), workloads.repeats)
-        for name, inputs in single.items()
-        if name == "photo" or not options
+        "photo, first token": float(np.median([each[0] for each in runs])),
+        "photo, each further token": float(np.median(np.diff(runs))),
     }
-    figures["photo, each further token"] = (whole - figures["photo, first token"]) / (workloads.new_tokens - 1)
+    for name in () if options else single.keys() - {"photo"}:
+        figures[f"{name}, first token"] = median_ms(partial(generate, single[name], 1), workloads.repeats)
     if workloads.mixed_requests:
         # Sorted by length, so that a batch holds as little padding as it can.
         prompts = sorted(workloads.mixed(processor, 1), key=lambda prompt: len(prompt.token_ids))

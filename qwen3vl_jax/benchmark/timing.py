@@ -15,10 +15,12 @@ class Figure:
     """The bytes that must be read over the measured copy bandwidth, or the operations over the measured matmul rate."""
     others: dict[str, float] = field(default_factory=dict)
     """The same work, done by something else."""
+    sent_bytes: int | None = None
 
     def __str__(self) -> str:
         notes = [f"{self.floor_ms / self.ms:.0%} of the floor's speed"] if self.floor_ms else []
         notes += [f"{ms / self.ms:.2f}x {other} ({ms:.4g} ms)" for other, ms in self.others.items()]
+        notes += [f"{self.sent_bytes / 1e6:.1f} MB for the device"] if self.sent_bytes else []
         return f"{self.name:<44}{self.ms:>10.4g} ms  {', '.join(notes)}"
 
 

@@ -1,6 +1,7 @@
 """`qwen3vl bench`: random weights of a released shape, measured beside transformers and the machine's own limits."""
 
 import json
+import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from importlib.metadata import version
@@ -12,8 +13,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags, stderr
-from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.cli.options import ModelFlags, keep_off_devices, stderr
+from qwen3vl_jax.errors import InputError, SetupError, how_to_install
 
 
 def bench(
@@ -23,29 +24,45 @@ def bench(
     kernels_alone: Annotated[bool, Option(help="Check and time each Pallas kernel by itself.")] = True,
     output: Annotated[Path | None, Option(help="Write the figures here as JSON.")] = None,
     trace: Annotated[Path | None, Option(help="Write a profiler trace of one photo's answer into this folder.")] = None,
+    topology: Annotated[
+        str | None, Option(help="Only time the compiling of every bucket for a slice, such as v6e-4.")
+    ] = None,
 ) -> None:
     """Measure speed with random weights. --model may be a size, such as 8B; nothing is downloaded for it."""
     if output and not output.parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no such folder.")
+    if topology:
+        return _compile_for(flags, topology)
     config, quantisation = flags.architecture()
     import jax
 
+    from qwen3vl_jax.benchmark.host import load_figure, processor_figures, start_figures
     from qwen3vl_jax.benchmark.inputs import Workloads
     from qwen3vl_jax.benchmark.kernels import Machine, kernel_figures
-    from qwen3vl_jax.benchmark.ours import decode_figures, request_figures
-    from qwen3vl_jax.benchmark.subject import random_model
+    from qwen3vl_jax.benchmark.ours import decode_figures, host_figure, request_figures
+    from qwen3vl_jax.benchmark.subject import byte_processor, random_model
     from qwen3vl_jax.engine.setup import choose_dtype, choose_mesh, use_compilation_cache
     from qwen3vl_jax.engine.sizes import Limits
-    from qwen3vl_jax.kernels.choose import choose_kernels
+    from qwen3vl_jax.kernels.choose import choose_kernels, xla_kernels
 
     # Other processes are asked, and transformers goes first, because jax keeps a device's memory once it has it.
     workloads = Workloads(decode=((1, 1024), (128, 1024), (1, 32_768)), video=None, repeats=3) if short else Workloads()
     if _in_own_process(_platform) == "cpu":
-        workloads = Workloads(16, document=None, video=None, mixed_requests=0, decode=((8, 32),), repeats=1)
+        workloads = Workloads(
+            16,
+            document=None,
+            video=None,
+            mixed_requests=0,
+            decode=((8, 32),),
+            decode_steps=4,
+            prefill_tokens=256,
+            repeats=1 if short else 3,
+        )
     with_peer = peer and all(map(find_spec, ("torch", "transformers")))
     if peer and not with_peer:
-        stderr.print('Leaving transformers out. To measure it too, run: pip install ".[verify]"')
+        stderr.print(f"Leaving transformers out, which is not installed. {how_to_install('verify')}")
     theirs = _in_own_process(_peer, config, workloads, flags.dtype, not short) if with_peer else {}
+    started = [] if short else list(start_figures())
 
     flags.start_jax()
     use_compilation_cache()
@@ -56,6 +73,7 @@ def bench(
         "model": flags.model,
         "devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
         "dtype": dtype.name,
+        "quantize": quantisation and quantisation.name,
         "versions": {name: version(name) for name in ("jax", *(("torch", "transformers") if with_peer else ()))},
         "copy_gb_per_s": round(machine.bytes_per_ms / 1e6),
         "matmul_tflop_per_s": round(machine.flops_per_ms / 1e9, 2),
@@ -71,17 +89,40 @@ def bench(
             if output:
                 output.write_text(json.dumps(report, indent=1))
 
-    if kernels_alone and kernels.name != "xla":
+    show(chain(started, processor_figures(byte_processor(config), workloads)))
+    if Path(flags.model).is_dir() and hasattr(os, "posix_fadvise") and not short:
+        show([load_figure(Path(flags.model), **flags.settings)])
+    if kernels_alone and kernels != xla_kernels(mesh):
         show(kernel_figures(config, kernels, dtype, machine, short))
     model = random_model(
         config, flags.mesh, dtype=dtype, kernels=flags.kernels, limits=Limits(**flags.limits), quantisation=quantisation
     )
     report["kernels"] = model.engine.steps.model.kernels.name
-    show(chain(request_figures(model, workloads, machine), decode_figures(model, workloads.decode, machine)))
+    show(chain(request_figures(model, workloads, machine), decode_figures(model, workloads, machine)))
+    show([host_figure(model, workloads.decode_steps)])
     print(f"Compiling {len(model.engine.steps.programs)} programs took {model.engine.steps.compile_seconds:.0f} s.")
     if trace:
         with jax.profiler.trace(trace):
             model.generate(workloads.single(model.processor, 2**20)["photo"], max_new_tokens=8, ignore_eos=True)
+
+
+def _compile_for(flags: ModelFlags, topology: str) -> None:
+    keep_off_devices()
+    from qwen3vl_jax.engine.sizes import Limits
+    from qwen3vl_jax.planning.plan import make_plan, planned_steps
+    from qwen3vl_jax.planning.slices import find_slices
+
+    config, quantisation = flags.architecture()
+    plan = make_plan(config, find_slices(topology)[-1], limits=Limits(**flags.limits), quantisation=quantisation)
+    if plan.obstacle:
+        raise SetupError(f"It does not fit {plan.slice}. {plan.obstacle}")
+    steps = planned_steps(plan)
+    for name, sizes in steps.sizes.buckets.items():
+        before = steps.compile_seconds
+        steps.compile((name, size) for size in sizes)
+        print(f"{name}, {len(sizes)} buckets: {steps.compile_seconds - before:.0f} s", flush=True)
+    steps.compile(steps.all_programs)
+    print(f"All {len(steps.programs)} programs for {plan.slice}: {steps.compile_seconds:.0f} s")
 
 
 def _in_own_process(function: Any, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """Gathers the subcommands, and shows an error that a user can mend as one message."""
 
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from qwen3vl_jax.cli.serve import serve
 from qwen3vl_jax.cli.verify import verify
 from qwen3vl_jax.errors import Qwen3VLError
 
+# Rich's help would take longer to import than all the rest.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.callback(help="Qwen3-VL on TPUs and GPUs.")(lambda: None)
 for command in (generate, evaluate, convert, export, verify, finetune, plan, bench, serve):
@@ -24,6 +26,8 @@ for command in (generate, evaluate, convert, export, verify, finetune, plan, ben
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Importing jax and tracing make objects by the million, and at the default rate collecting them takes seconds.
+    gc.set_threshold(100_000)
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         app(arguments, prog_name="qwen3vl")

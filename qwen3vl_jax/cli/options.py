@@ -29,27 +29,23 @@ ModelName = Annotated[str, Option("--model", help=f"A hub id, a checkpoint's fol
 Revision = Annotated[str | None, Option("--revision", help="A branch, tag or commit on the hub.")]
 
 
-def _flag(panel: str, text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel)
-
-
 @dataclass(frozen=True)
 class ModelFlags:
     model: ModelName = DEFAULT_MODEL
     revision: Revision = None
-    dtype: Annotated[str, _flag("Devices", "auto, bfloat16 or float32.")] = "auto"
-    mesh: Annotated[str | None, _flag("Devices", "Such as tensor=4,expert=2. By default one is chosen.")] = None
-    kernels: Annotated[str, _flag("Devices", "auto, xla, gpu or tpu.")] = "auto"
-    quantize: Annotated[str, _flag("Devices", "8-bit weights: int8, fp8, none, or auto for as stored.")] = "auto"
+    dtype: Annotated[str, Option(help="auto, bfloat16 or float32.")] = "auto"
+    mesh: Annotated[str | None, Option(help="Such as tensor=4,expert=2. By default one is chosen.")] = None
+    kernels: Annotated[str, Option(help="auto, xla, gpu or tpu.")] = "auto"
+    quantize: Annotated[str, Option(help="8-bit weights: int8, fp8, none, or auto for as stored.")] = "auto"
     prefill_chunk: Annotated[
-        int, _flag("Limits", "The most tokens in one step.", "--prefill-chunk", "--max-num-batched-tokens")
+        int, Option("--prefill-chunk", "--max-num-batched-tokens", help="The most tokens in one step.")
     ] = 2048
-    max_model_len: Annotated[int | None, _flag("Limits", "Prompt and reply together. By default, what fits.")] = None
-    max_num_seqs: Annotated[int, _flag("Limits", "The most replies in progress at once.")] = 128
-    kv_cache_tokens: Annotated[int | None, _flag("Limits", "The cache's size. By default, the free memory.")] = None
-    coordinator: Annotated[str | None, _flag("Several hosts", "HOST:PORT of process 0.")] = None
-    num_processes: Annotated[int | None, _flag("Several hosts", "How many processes join.")] = None
-    process_id: Annotated[int | None, _flag("Several hosts", "This one's number, from 0.")] = None
+    max_model_len: Annotated[int | None, Option(help="Prompt and reply together. By default, what fits.")] = None
+    max_num_seqs: Annotated[int, Option(help="The most replies in progress at once.")] = 128
+    kv_cache_tokens: Annotated[int | None, Option(help="The cache's size. By default, the free memory.")] = None
+    coordinator: Annotated[str | None, Option(help="HOST:PORT of process 0.")] = None
+    num_processes: Annotated[int | None, Option(help="How many processes join.")] = None
+    process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -107,14 +103,14 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    max_new_tokens: Annotated[int | None, _flag("Sampling", "By default, until the reply or the context ends.")] = None
-    temperature: Annotated[float | None, _flag("Sampling", "0 is greedy. Defaults are the checkpoint's.")] = None
-    top_p: Annotated[float | None, _flag("Sampling", "Keep the likeliest tokens up to this probability.")] = None
-    top_k: Annotated[int | None, _flag("Sampling", "Keep this many tokens; 0 keeps all.")] = None
-    presence_penalty: Annotated[float | None, _flag("Sampling", "Taken off tokens already in the reply.")] = None
-    repetition_penalty: Annotated[float | None, _flag("Sampling", "Scales tokens in the prompt or reply.")] = None
-    seed: Annotated[int | None, _flag("Sampling", "The same seed gives the same reply.")] = None
-    stop: Annotated[list[str] | None, _flag("Sampling", "End the reply at this text. May be repeated.")] = None
+    max_new_tokens: Annotated[int | None, Option(help="By default, until the reply or the context ends.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. Defaults are the checkpoint's.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Taken off tokens already in the reply.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Scales tokens in the prompt or reply.")] = None
+    seed: Annotated[int | None, Option(help="The same seed gives the same reply.")] = None
+    stop: Annotated[list[str] | None, Option(help="End the reply at this text. May be repeated.")] = None
 
     @property
     def given(self) -> dict[str, Any]:

@@ -17,25 +17,23 @@ if TYPE_CHECKING:
     from qwen3vl_jax.processing import MediaOptions
 
 
-def _media(text: str, **checks: Any) -> Any:
-    return Option(help=text, rich_help_panel="Media", **checks)
-
-
 @dataclass(frozen=True)
 class MediaFlags:
-    limit_mm_per_prompt: Annotated[str, _media('Such as {"image": 100, "video": 100}.')] = "{}"
-    mm_processor_kwargs: Annotated[str, _media('Default budgets, such as {"max_pixels": 1003520, "fps": 1}.')] = "{}"
+    limit_mm_per_prompt: Annotated[str, Option(help='Such as {"image": 100, "video": 100}.')] = "{}"
+    mm_processor_kwargs: Annotated[str, Option(help='Default budgets, such as {"max_pixels": 1003520, "fps": 1}.')] = (
+        "{}"
+    )
     allowed_media_domains: Annotated[
         list[str] | None,
-        _media("Download only from these hosts, public or not; * is any public one. Repeat it, or use commas."),
+        Option(help="Download only from these hosts, public or not; * is any public one. Repeat it, or use commas."),
     ] = None
     allowed_local_media_path: Annotated[
-        Path | None, _media("Let requests name files under this folder.", exists=True, file_okay=False)
+        Path | None, Option(help="Let requests name files under this folder.", exists=True, file_okay=False)
     ] = None
-    max_download_bytes: Annotated[int, _media("Of one request's URLs together.", min=0)] = (
+    max_download_bytes: Annotated[int, Option(help="Of one request's URLs together.", min=0)] = (
         MediaPolicy.max_download_bytes
     )
-    max_download_seconds: Annotated[float, _media("Likewise.", min=0)] = MediaPolicy.max_download_seconds
+    max_download_seconds: Annotated[float, Option(help="Likewise.", min=0)] = MediaPolicy.max_download_seconds
 
     def budgets(self) -> "MediaOptions":
         from qwen3vl_jax.processing import MediaOptions

@@ -87,9 +87,12 @@ class Packing:
                     stack = insert(jax.block_until_ready(stack), layer, index)
                 flat |= _under(prefix, stack, stacked=True)
             else:
-                fuse = self._packers[prefix]
+                fused: Flat = {}
                 for index, layer in enumerate(layers):
-                    flat |= _under(_numbered(prefix, index), jax.block_until_ready(fuse(layer)))
+                    # Each layer is read while the one before is fused.
+                    jax.block_until_ready(fused)
+                    fused = layer if prefix[0] == "visual" else self._packers[prefix](layer)
+                    flat |= _under(_numbered(prefix, index), fused)
         return traverse_util.unflatten_dict(flat)
 
     @cached_property

@@ -60,7 +60,7 @@ class Quantisation:
             weight = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).T, weight)
         blocks = self.blocks(mesh, axes, shape)
         if isinstance(weight, tuple):
-            made = Quantised(*(in_runs(x, blocks) for x in weight))
+            made = Quantised(in_runs(weight[0], blocks), in_runs(weight[1], blocks))
         else:
             made = Quantised.of(weight, self.dtype, blocks)
         return made if "experts" in axes else replace(made, groups=math.prod(shape[:-2]))

@@ -122,7 +122,7 @@ def fit_sizes(
 
     token_bytes = cache_bytes_per_token(config, mesh["tensor"], itemsize)
     if free_bytes is None:
-        room = min(2**32 // (token_bytes * math.prod(mesh.values())), 2**18 // shards)
+        room = min(2**32 // (token_bytes * math.prod(mesh.values())), 2**16 // shards)
     else:
         # A GPU's allocator does not close the gaps that loading leaves, and the cache is one block.
         gaps = 2**30 if platform == "gpu" else 0

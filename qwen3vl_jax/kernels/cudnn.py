@@ -5,6 +5,7 @@ windows of keys that holds all it sees, with the ranges as a mask.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,7 @@ def paged_attention(
     """Decodes take the XLA path, which reads only live pages."""
     on_xla = partial(xla.paged_attention, cache=cache, first_page=first_page, block=xla.ACCELERATOR_BLOCK)
     seqs, page_size = len(batch.lengths), cache.shape[1]
-    decodes = on_xla(q[:seqs], batch=batch.replace(chunks=None))
+    decodes = on_xla(q[:seqs], batch=replace(batch, chunks=None))
     if batch.chunks is None:
         return decodes
 
@@ -54,7 +55,7 @@ def paged_attention(
 
     keys = len(batch.pages) * page_size
     sizes = sorted({-(-min(size, keys) // page_size) * page_size for size in WINDOWS})
-    otherwise = partial(on_xla, q, batch=batch.replace(num_decodes=jnp.zeros(1, jnp.int32)))
+    otherwise = partial(on_xla, q, batch=replace(batch, num_decodes=jnp.zeros(1, jnp.int32)))
     return _attend(q, batch.chunks, window, sizes, keys, otherwise, implementation).at[:seqs].add(decodes)
 
 
@@ -68,7 +69,7 @@ def _attend(
     implementation: Any,
 ) -> Array:
     tile = min(TILE, len(q) + -len(q) % 64)
-    start, end = (xla.in_blocks(x, tile, "edge") for x in (ranges.start, ranges.end))
+    start, end = (xla.in_blocks(jnp.asarray(x), tile, "edge") for x in (ranges.start, ranges.end))
 
     def attend(size: int, queries: Array, start: Array, end: Array) -> Array:
         k, v, first = window(start[0], size)

@@ -12,11 +12,20 @@ def test_the_benchmark_reports_each_figure_beside_its_floor_and_transformers(che
         main(["bench", "--model", str(checkpoint()), *limits, "--output", str(tmp_path / "figures.json")])
     figures = {figure["name"]: figure for figure in json.loads((tmp_path / "figures.json").read_text())["figures"]}
     assert list(figures) == [
+        "demo model's answer, cold start",
+        "demo model's answer, warm start",
+        "processor, 1080p",
+        "processor, 12 MP",
+        "loading from disk",
         "photo, first token",
         "photo, each further token",
         "vision tower on the photo",
         "prefill of 64 tokens",
         "decode step, 8 x 32 tokens",
+        "host's part of a decode step, 128 sequences",
     ]
-    assert all(figure["ms"] and figure["floor_ms"] for figure in figures.values())
+    assert all(figure["ms"] for figure in figures.values())
+    assert all(figure["floor_ms"] for figure in list(figures.values())[4:-1])
+    assert figures["processor, 1080p"]["sent_bytes"] == 1088 * 1920 * 3
+    assert list(figures["processor, 1080p"]["others"]) == ["transformers, which sends 50.1 MB"]
     assert list(figures["photo, first token"]["others"]) == ["transformers float32"]

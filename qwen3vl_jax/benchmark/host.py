@@ -1,0 +1,62 @@
+"""What happens before the devices work: processing a picture, starting the command, and reading the weights."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from qwen3vl_jax import DEMO
+from qwen3vl_jax.api import load
+from qwen3vl_jax.benchmark.inputs import Workloads
+from qwen3vl_jax.benchmark.timing import Figure, elapsed_ms, median_ms
+from qwen3vl_jax.checkpoint.hub import locate
+from qwen3vl_jax.processing import Processor
+
+
+def processor_figures(processor: Processor, workloads: Workloads) -> Iterator[Figure]:
+    """From a JPEG's bytes to the arrays that go to the device."""
+    for name, jpeg in workloads.jpegs().items():
+        work = partial(processor.from_token_ids, [processor.config.image_token_id], [jpeg])
+        yield Figure(name, median_ms(work), sent_bytes=work().media[0].patches.nbytes)
+
+
+def start_figures() -> Iterator[Figure]:
+    """The whole command, on the bundled model. Call this before this process takes the devices."""
+    question = ["--image", str(locate(DEMO) / "shapes.png"), "--prompt", "Describe this image."]
+    command = [sys.executable, "-m", "qwen3vl_jax", "generate", "--model", DEMO, *question]
+    with tempfile.TemporaryDirectory() as home:
+        environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+        run = partial(
+            subprocess.run, command, env=environment | {"XDG_CACHE_HOME": home}, check=True, capture_output=True
+        )
+        yield Figure("demo model's answer, cold start", elapsed_ms(run))
+        yield Figure("demo model's answer, warm start", median_ms(run, 3))
+
+
+def load_figure(folder: Path, **settings: Any) -> Figure:
+    """The floor is a plain read of the same files. The system's file cache is emptied of them before both."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+
+    def forget() -> None:
+        for path in files:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def read() -> None:
+        buffer = bytearray(2**24)
+        for path in files:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+    forget()
+    floor_ms = elapsed_ms(read)
+    forget()
+    ms = elapsed_ms(lambda: jax.block_until_ready(load(folder, **settings).engine.runner.params))
+    return Figure("loading from disk", ms, floor_ms)
