@@ -1,9 +1,24 @@
+"""Runs the examples of the pages that no other tests cover, with a small model in place of the released ones."""
+
+import json
 import re
+import shlex
+import shutil
 from pathlib import Path
 
-from tests.cases import picture
+import numpy as np
+import pytest
+
+from qwen3vl_jax.checkpoint.hub import locate
+from tests.cases import picture, user
+from tests.checkpoint.formats import run
+from tests.processing.samples import write_clip
 
 ROOT = Path(__file__).parents[1]
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_the_python_examples_run(checkpoint, loaded, monkeypatch, tmp_path):
@@ -11,15 +26,46 @@ def test_the_python_examples_run(checkpoint, loaded, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     picture(1, 96, 160).save("photo.jpg")
     names = {}
-    for page in ("README.md", "docs/generating.md"):
-        for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-            exec(example.replace("Qwen/Qwen3-VL-2B-Instruct", str(checkpoint())), names)
+    for example in examples("README.md", "python") + examples("docs/generating.md", "python"):
+        exec(example.replace("Qwen/Qwen3-VL-2B-Instruct", str(checkpoint())), names)
     assert [reply.index for reply in names["replies"]] == [0, 1, 0, 1]
     assert names["reply"].finish_reason
     assert names["logits"].shape == (len(names["reply"].prompt_token_ids), 320)
 
 
+def test_both_ways_to_read_a_converted_folder_give_the_parameter_tree(tmp_path):
+    assert run("convert", "demo", tmp_path / "2b") == 0
+    for example in examples("docs/checkpoints.md", "python"):
+        exec(example.replace("/models", str(tmp_path)), names := {})
+        assert names["params"]["language_model"]["norm"]["weight"].shape == (128,)
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("page", ["README", *(f"docs/{name}" for name in ("demo", "generating", "checkpoints", "slices", "finetuning"))])
+def test_the_commands_run(page, monkeypatch, tmp_path):
+    """All but `plan --compile`, whose work the compiler tests do."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(locate("demo"), "qwen3vl_jax/demo")
+    for name in ("photo.jpg", "street.jpg", "a.jpg"):
+        picture(1, 96, 160).save(name)
+    write_clip(tmp_path / "clip.mp4", [np.asarray(picture(seed, 64, 96)) for seed in range(8)])
+    Path("chat.json").write_text(json.dumps([user("Hello")]))
+    Path("train.jsonl").write_text(examples("docs/finetuning.md", "json")[0])
+    small = ["--mesh", "tensor=1", "--max-num-seqs", 1, "--prefill-chunk", 16, "--max-model-len", 128]
+    added = {"generate": ["--model", "demo", *small, "--max-new-tokens", 40], "finetune": small[:2], "verify": small[:2]}
+
+    text = re.sub(r"python scripts/(\w+)\.py", r"qwen3vl \1", (ROOT / f"{page}.md").read_text())
+    text = re.sub(r"Qwen/Qwen3-VL-[\w-]+|FOLDER_OR_HUB_ID", "demo", text).replace("gs://", "")
+    lines = [line for line in re.findall(r"^ *qwen3vl (.*)", text, re.MULTILINE) if "--compile" not in line]
+    assert lines
+    for command, *arguments in (shlex.split(line, comments=True) for line in lines):
+        assert run(command, *added.get(command, ()), *arguments) == 0, arguments
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / (target or page.name)
+            assert path.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (page.name, anchor)
