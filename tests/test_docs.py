@@ -41,7 +41,9 @@ def test_both_ways_to_read_a_converted_folder_give_the_parameter_tree(tmp_path):
 
 
 @pytest.mark.live
-@pytest.mark.parametrize("page", ["README", *(f"docs/{name}" for name in ("demo", "generating", "checkpoints", "slices", "finetuning"))])
+@pytest.mark.parametrize(
+    "page", ["README", *(f"docs/{name}" for name in ("demo", "generating", "checkpoints", "slices", "finetuning"))]
+)
 def test_the_commands_run(page, monkeypatch, tmp_path):
     """All but `plan --compile`, whose work the compiler tests do."""
     monkeypatch.chdir(tmp_path)
@@ -52,7 +54,11 @@ def test_the_commands_run(page, monkeypatch, tmp_path):
     Path("chat.json").write_text(json.dumps([user("Hello")]))
     Path("train.jsonl").write_text(examples("docs/finetuning.md", "json")[0])
     small = ["--mesh", "tensor=1", "--max-num-seqs", 1, "--prefill-chunk", 16, "--max-model-len", 128]
-    added = {"generate": ["--model", "demo", *small, "--max-new-tokens", 40], "finetune": small[:2], "verify": small[:2]}
+    added = {
+        "generate": ["--model", "demo", *small, "--max-new-tokens", 40],
+        "finetune": small[:2],
+        "verify": small[:2],
+    }
 
     text = re.sub(r"python scripts/(\w+)\.py", r"qwen3vl \1", (ROOT / f"{page}.md").read_text())
     text = re.sub(r"Qwen/Qwen3-VL-[\w-]+|FOLDER_OR_HUB_ID", "demo", text).replace("gs://", "")

@@ -1,5 +1,6 @@
 """Gathers the subcommands, and shows an error that a user can mend as one message."""
 
+import atexit
 import gc
 import logging
 import sys
@@ -28,6 +29,7 @@ for command in (generate, evaluate, convert, export, verify, finetune, plan, ben
 def main(arguments: Sequence[str] | None = None) -> None:
     # Importing jax and tracing make objects by the million, and at the default rate collecting them takes seconds.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         app(arguments, prog_name="qwen3vl")

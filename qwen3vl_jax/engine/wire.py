@@ -17,4 +17,5 @@ def unflatten(like: Any, words: Int32[Array, " words"]) -> Any:
     leaves, structure = jax.tree.flatten(like)
     parts = lax.split(words, [leaf.size for leaf in leaves])
     shaped = [lax.bitcast_convert_type(part, x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
-    return jax.tree.unflatten(structure, shaped)
+    # Otherwise the GPU's compiler wraps each kernel in a fusion that points it into the middle of `words`.
+    return jax.tree.unflatten(structure, lax.optimization_barrier(shaped))

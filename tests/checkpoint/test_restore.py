@@ -96,7 +96,7 @@ def test_a_host_whose_shards_are_not_neighbours_skips_what_lies_between(source, 
     sharding = on_mesh(mesh, parameter.axes, parameter.shape, BF16).sharding
     own = {device: sharding.devices_indices_map(parameter.shape)[device] for device in mesh.devices[0, :2, 0]}
     host = SimpleNamespace(addressable_devices_indices_map=lambda _: own, shard_shape=sharding.shard_shape)
-    monkeypatch.setattr(load, "on_mesh", lambda *_: SimpleNamespace(sharding=host))
+    monkeypatch.setattr(load, "on_mesh", lambda *_: SimpleNamespace(sharding=host, shape=parameter.shape, dtype=BF16))
     monkeypatch.setattr(jax, "make_array_from_single_device_arrays", lambda shape, sharding, shards: shards)
     watched = SimpleNamespace(read=lambda each, region: regions.append(region[0]) or weights.read(each, region))
     shards = load.load_parameter(watched, mesh, BF16, parameter)
