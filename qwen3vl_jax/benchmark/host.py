@@ -20,9 +20,9 @@ from qwen3vl_jax.processing import Processor
 
 
 def processor_figures(processor: Processor, workloads: Workloads) -> Iterator[Figure]:
-    """From a JPEG's bytes to the arrays that go to the device."""
+    """From a JPEG's bytes to the arrays that go to the device, whatever the model's context."""
     for name, jpeg in workloads.jpegs().items():
-        work = partial(processor.from_token_ids, [processor.config.image_token_id], [jpeg])
+        work = partial(processor.from_token_ids, [processor.config.image_token_id], [jpeg], max_tokens=2**20)
         yield Figure(name, median_ms(work), sent_bytes=work().media[0].patches.nbytes)
 
 

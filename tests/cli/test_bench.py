@@ -22,7 +22,7 @@ def test_the_benchmark_reports_each_figure_beside_its_floor_and_transformers(che
         "vision tower on the photo",
         "prefill of 64 tokens",
         "decode step, 8 x 32 tokens",
-        "host's part of a decode step, 128 sequences",
+        "host's part of a decode step, 64 sequences",
     ]
     assert all(figure["ms"] for figure in figures.values())
     assert all(figure["floor_ms"] for figure in list(figures.values())[4:-1])
