@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import SetupError
@@ -104,6 +104,11 @@ def make_mesh(shape: Mapping[str, int], devices: Sequence[jax.Device] | None = N
     else:
         grid = np.reshape(chosen, sizes)
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def abstract_replica(shape: Mapping[str, int]) -> Any:
+    """Stands for one replica's mesh where only shapes are worked out, and needs no devices."""
+    return AbstractMesh(tuple(1 if axis == "data" else shape[axis] for axis in MESH_AXES), MESH_AXES)
 
 
 def _obstacle(config: Config, shape: Mapping[str, int]) -> str | None:

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.config import Config
-from tests.tokenizer import TOKEN_IDS, write_processor_files
+from tests.tokenizer import MARKER_IDS, TOKEN_IDS, write_processor_files
 
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 96}
 
@@ -38,8 +38,7 @@ def tiny_config(moe=False, tied=False, rope=None, text=None, vision=None):
             **{"deepstack_visual_indexes": [0, 1, 3], "out_hidden_size": text_config["hidden_size"]},
             **(vision or {}),
         },
-        **{f"{name}_token_id": TOKEN_IDS[f"<|{name}_pad|>"] for name in ("image", "video")},
-        **{f"{name}_token_id": TOKEN_IDS[f"<|{name}|>"] for name in ("vision_start", "vision_end")},
+        **MARKER_IDS,
     }
 
 

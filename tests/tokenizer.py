@@ -9,7 +9,7 @@ _MERGES = [
     (pair.split()[0], pair.split()[1])
     for pair in ("Ġ <", ". <", "Ċ Ċ", "Ġ t", "h e", "Ġt he", "i s", "Ġ is", "e r", "u s", "us er", "a n", "o n", "Ġ s")
 ]
-TOKEN_IDS = files.token_ids(_MERGES)
+TOKEN_IDS, MARKER_IDS = files.token_ids(_MERGES), files.marker_ids(_MERGES)
 
 
 def write_processor_files(folder, thinking=False, patch_size=16, merge_size=2):

@@ -17,7 +17,6 @@ from qwen3vl_jax.checkpoint.stored import (
     pieces,
     whole,
 )
-from qwen3vl_jax.checkpoint.stored import Weights as Weights
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import CheckpointError
 

@@ -185,6 +185,6 @@ class Scheduler:
         sequence.computed = chunk.end
         sequence.length += chunk.samples
         # A page may be shared in the very step that fills it, since each layer writes all its keys before it attends.
-        while chunk.end >= (sequence.published + 1) * page_size <= len(sequence.tokens):
+        while (sequence.published + 1) * page_size <= min(chunk.end, len(sequence.tokens)):
             shard.pool.publish(sequence.pages[sequence.published], sequence.digest(sequence.published, page_size))
             sequence.published += 1

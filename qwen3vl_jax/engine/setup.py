@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from etils.epath import Path
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.checkpoint.stored import named_dtype
@@ -24,7 +24,15 @@ from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.kernels.choose import choose_kernels, tried
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.processing import Processor
-from qwen3vl_jax.sharding import MESH_AXES, check_mesh, format_mesh, make_mesh, mesh_shapes, parse_mesh
+from qwen3vl_jax.sharding import (
+    MESH_AXES,
+    abstract_replica,
+    check_mesh,
+    format_mesh,
+    make_mesh,
+    mesh_shapes,
+    parse_mesh,
+)
 
 
 def use_compilation_cache() -> None:
@@ -126,8 +134,7 @@ def _refuse_too_large(packing: Packing, free: int | None) -> None:
     }
     for count in (mesh.size << doubling for doubling in range(1, 8) if free):
         for shape in mesh_shapes(packing.config, count)[:1]:
-            larger: Any = AbstractMesh(tuple(shape[axis] for axis in MESH_AXES), MESH_AXES)
-            others[f"on {count} such devices"] = replace(packing, mesh=larger, scan_layers=True)
+            others[f"on {count} such devices"] = replace(packing, mesh=abstract_replica(shape), scan_layers=True)
     # A fifth is left for the cache and the steps.
     ways = list(islice((way for way, other in others.items() if held(other) < 0.8 * room), 2))
     raise SetupError(

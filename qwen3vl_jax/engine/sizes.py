@@ -131,8 +131,8 @@ def fit_sizes(
             return max(0, free_bytes - gaps - working_bytes(config, sized(length, 0), itemsize)) // token_bytes
 
         # No memory is kept for a picture that the cache could not hold.
-        while not limits.max_model_len and room_at(length) < min(length, block_tokens) > 1024:
-            length = min(length, block_tokens) - 1024
+        while not limits.max_model_len and (block := min(length, block_tokens)) > max(room_at(length), 1024):
+            length = block - 1024
         room = room_at(length)
         # Free memory varies a little between runs, and a cache of another size would miss the compilation cache.
         room -= room % (1 << max(0, room.bit_length() - 6))

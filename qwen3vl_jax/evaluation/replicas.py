@@ -64,7 +64,7 @@ def _default_shape(
 
     def fits(shape: Mapping[str, int], cache: int) -> bool:
         mesh = make_mesh(shape, [device for own in hosts for device in own])
-        free = memory - device_bytes(Packing(config, mesh, kind, True, quantisation).shapes)
+        free = memory - device_bytes(Packing(config, mesh, kind, scan_layers=True, quantisation=quantisation).shapes)
         try:
             sizes = fit_sizes(config, limits, shape, kind.itemsize, platform, free, block_tokens)
         except SetupError:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh
 
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.config import Config
@@ -22,7 +21,7 @@ from qwen3vl_jax.planning.slices import Slice
 from qwen3vl_jax.planning.topology import h100_devices, tpu_devices
 from qwen3vl_jax.processing.settings import RELEASED_OPTIONS
 from qwen3vl_jax.processing.sizing import largest_block
-from qwen3vl_jax.sharding import MESH_AXES, check_mesh, make_mesh, mesh_shapes, on_mesh
+from qwen3vl_jax.sharding import abstract_replica, check_mesh, make_mesh, mesh_shapes, on_mesh
 
 
 @dataclass(frozen=True)
@@ -74,19 +73,10 @@ def make_plan(
     dtype, chip = jnp.dtype(dtype), slice.chip
     mesh = mesh or mesh_shapes(config, slice.devices)[0]
     check_mesh(config, mesh, slice.devices)
-    replica: Any = AbstractMesh(tuple({**mesh, "data": 1}[axis] for axis in MESH_AXES), MESH_AXES)
-    weights = device_bytes(Packing(config, replica, dtype, True, quantisation).shapes)
-    plan = Plan(
-        config,
-        slice,
-        mesh,
-        dtype,
-        weights,
-        decode_bytes(config, replica, dtype, bool(quantisation)),
-        None,
-        None,
-        quantisation,
-    )
+    replica = abstract_replica(mesh)
+    weights = device_bytes(Packing(config, replica, dtype, scan_layers=True, quantisation=quantisation).shapes)
+    read = decode_bytes(config, replica, dtype, bool(quantisation))
+    plan = Plan(config, slice, mesh, dtype, weights, read, sizes=None, quantisation=quantisation)
     if weights >= chip.memory:
         return replace(
             plan, obstacle=f"The weights take {weights / 2**30:.1f} of {chip.memory / 2**30:.1f} GiB a device."
@@ -124,7 +114,7 @@ def planned_steps(plan: Plan) -> Steps:
         raise SetupError("--compile needs a TPU slice or H100s.")
     mesh = make_mesh({**plan.mesh, "data": 1}, devices)
     model = Qwen3VL(plan.config, plan.dtype, choose_kernels("auto", plan.config, mesh, plan.dtype))
-    return Steps(model, Packing(plan.config, mesh, plan.dtype, None, plan.quantisation), plan.sizes)
+    return Steps(model, Packing(plan.config, mesh, plan.dtype, quantisation=plan.quantisation), plan.sizes)
 
 
 def compile_plan(plan: Plan, steps: Steps) -> Plan:
