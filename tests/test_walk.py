@@ -32,14 +32,14 @@ def on_two_hosts(script, *flags):
 
 
 def write_new_lesson(folder):
-    """To give one fixed answer, where the demo model would describe."""
+    """To answer with the count and a full stop, where the demo model would describe."""
     rng, rows = np.random.default_rng(0), []
-    for index in range(40):
+    for index in range(200):
         scene = random_scene(rng, longest=200)
         scene.draw().save(folder / f"{index}.png")
         turns = [
             {"from": "human", "value": f"<image>{NEW_QUESTION}"},
-            {"from": "gpt", "value": "Up."},
+            {"from": "gpt", "value": f"{len(scene.shapes)}."},
         ]
         rows.append(json.dumps({"image": f"{index}.png", "conversations": turns}))
     (folder / "lesson.jsonl").write_text("\n".join(rows))
@@ -67,9 +67,10 @@ def test_convert_plan_generate_evaluate_finetune_export_serve_and_query(tmp_path
     on_two_hosts("evaluate.py", *evaluate_arguments(converted, data)[1:], *SMALL)
     assert scores(data)["count"] == 100
 
-    lesson = ["--data", write_new_lesson(tmp_path), "--steps", 30, "--batch-size", 4, "--learning-rate", 1e-3]
+    lesson = ["--data", write_new_lesson(tmp_path), "--steps", 60, "--batch-size", 4, "--learning-rate", 1e-3]
+    lesson += ["--freeze", "vision"]  # At this rate the tower would forget how to count.
     printed = on_two_hosts("finetune.py", "--model", converted, *lesson, "--held-out", 4, "--output", tmp_path / "run")
-    assert float(re.findall(r'"held_out_loss": ([\d.e-]+)', printed)[-1]) < 0.5
+    assert float(re.findall(r'"held_out_loss": ([\d.e-]+)', printed)[-1]) < 0.1
     assert run("export", tmp_path / "run", tuned) == 0
 
     picture = Image.open(PICTURE)
@@ -77,6 +78,6 @@ def test_convert_plan_generate_evaluate_finetune_export_serve_and_query(tmp_path
         (choice,) = server.chat(
             [user(url_part("image", data_url(picture)), NEW_QUESTION)], return_token_ids=True
         ).choices
-    assert choice.message.content == "Up."
+    assert choice.message.content == "3."
     inputs = reference_inputs(tuned, [user({"type": "image", "image": picture}, NEW_QUESTION)])
     assert reference_answer(reference_model(tuned), inputs, 3)["token_ids"] == choice.token_ids

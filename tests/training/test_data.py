@@ -71,6 +71,7 @@ def test_utf16_is_refused_as_such(processor, tmp_path):
     [
         ("{", "not valid JSON"),
         ("[", "jq -c"),
+        ("[1]", "Expected a JSON object"),
         ('{"text": "Hi"}', "messages"),
         ('{"images": ["0.png"], "messages": [{"role": "user", "content": "<image>"}]}', "'images' is not read"),
         ('{"messages": [{"role": "user", "content": "Hi"}]}', "no assistant turn"),
