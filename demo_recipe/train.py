@@ -35,7 +35,7 @@ from qwen3vl_jax.training.weights import Layout
 TOKENS, PATCHES = 2048, 1024
 """A step is filled up to these, so one shape is compiled."""
 
-# Heads of 128, as in the released models, so that the demo runs on each platform's own kernels.
+# Heads of 128, as in the released models, which the TPU's kernels need.
 TEXT = {
     **{"num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 131_072},
     **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
