@@ -86,8 +86,9 @@ def tried(
     heads, kv_heads = text.num_heads // mesh.shape["tensor"], max(1, text.num_kv_heads // mesh.shape["tensor"])
     trials = {
         "range_attention": examples.range_example([4, 300, 132], 512, 2, vision.head_dim, dtype),
+        # With fewer decodes, the GPU's splits would be so short that no buffer is filled twice.
         "paged_attention": examples.paged_example(
-            [700, 0, 130], [1, 70, 33], heads, kv_heads, dtype, seqs=4, tokens=128, head_dim=text.head_dim
+            [700] * 4 + [0, 130], [1] * 4 + [70, 33], heads, kv_heads, dtype, seqs=8, tokens=128, head_dim=text.head_dim
         ),
     }
     if text.experts:

@@ -100,19 +100,21 @@ def paged_attention(
     pages_per_seq = batch.pages_per_seq
     keys_per_block = min(1024, 2**21 // (two_kv_heads * head_dim * cache.itemsize))
     page_table = jnp.take(batch.pages, batch.page_starts[:-1, None] + jnp.arange(pages_per_seq), mode="clip")
-    # The kernel starts a copy for its first sequence whether or not there is one, so an idle shard gets a dummy.
-    out = kernel(
-        q,
-        cache,
-        jnp.maximum(batch.lengths, 1),
-        first_page + page_table,
-        jnp.maximum(batch.query_starts, jnp.arange(len(batch.query_starts)) > 0),
-        jnp.maximum(jnp.count_nonzero(batch.lengths), 1).reshape(1),
-        sm_scale=head_dim**-0.5,
-        # Its own table of block sizes asks the attached device. These fit the 16 MiB of vector memory of a v4.
-        num_kv_pages_per_block=max(1, min(pages_per_seq, keys_per_block // page_size)),
-        num_queries_per_block=min(tokens, 8 if batch.chunks is None else 32),
-    )
+    # The kernel names no precision for its products, and without one a TPU rounds float32 to bfloat16.
+    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else None):
+        # The kernel starts a copy for its first sequence whether or not there is one, so an idle shard gets a dummy.
+        out = kernel(
+            q,
+            cache,
+            jnp.maximum(batch.lengths, 1),
+            first_page + page_table,
+            jnp.maximum(batch.query_starts, jnp.arange(len(batch.query_starts)) > 0),
+            jnp.maximum(jnp.count_nonzero(batch.lengths), 1).reshape(1),
+            sm_scale=head_dim**-0.5,
+            # Its own table of block sizes asks the attached device. These fit the 16 MiB of vector memory of a v4.
+            num_kv_pages_per_block=max(1, min(pages_per_seq, keys_per_block // page_size)),
+            num_queries_per_block=min(tokens, 8 if batch.chunks is None else 32),
+        )
     return jnp.where((batch.slots >= 0)[:, None, None], out, 0)
 
 

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 from qwen3vl_jax.kernels import cudnn, xla
+from qwen3vl_jax.kernels.backend import Kernels
 from qwen3vl_jax.kernels.choose import GPU_JAX, INTERPRETED_GPU_JAX, TOLERANCE
-from qwen3vl_jax.kernels.examples import relative_error
+from qwen3vl_jax.kernels.examples import paged_example, range_example, relative_error
 from qwen3vl_jax.kernels.quantised import Quantised
+from qwen3vl_jax.sharding import make_mesh
 from tests.kernels.cases import CASES
 
 PLATFORM = jax.default_backend()
@@ -81,6 +83,23 @@ def test_gpu_kernel_matches_xla(operation, example):
         assert not get_races().races_found
 
 
+def lowered_for_cuda(function, arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.skipif(PLATFORM != "cpu" or jax.__version_info__ < GPU_JAX, reason="needs a CPU and a newer jax")
+def test_two_blocks_of_the_decode_kernel_fit_on_a_multiprocessor():
+    """A multiprocessor has 228 KiB of shared memory, and keeps 1 KiB of it for each block."""
+    from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+    from qwen3vl_jax.kernels import gpu
+
+    with artificial_shared_memory_limit((228 // 2 - 1) * 1024):
+        assert "decode_attention" in lowered_for_cuda(
+            gpu.paged_attention, paged_example([5], [1], 4, 1, jnp.bfloat16, seqs=1)
+        )
+
+
 @pytest.mark.parametrize("name", [name for name, (operation, _) in CASES.items() if "attention" in operation])
 def test_the_calls_to_cudnn_match_xla(name, monkeypatch):
     """Without a GPU, JAX's own stand-in takes cuDNN's place. These windows send some cases past the largest."""
@@ -90,6 +109,21 @@ def test_the_calls_to_cudnn_match_xla(name, monkeypatch):
     arguments, implementation = example(jnp.bfloat16), "cudnn" if PLATFORM == "gpu" else "xla"
     actual = jax.jit(partial(getattr(cudnn, operation), implementation=implementation))(*arguments)
     assert_close(operation, arguments, actual, definition(operation, *arguments))
+
+
+@pytest.mark.skipif(PLATFORM != "cpu" or jax.device_count() < 2, reason="needs two CPU devices")
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_jax_accepts_the_calls_to_cudnn(tensor, monkeypatch):
+    """Its stand-in skips the checks that it makes for cuDNN. With no GPU, they are those for a card before Hopper."""
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
+    mesh = make_mesh({"tensor": tensor}, jax.devices()[:tensor])
+    kernels = Kernels("xla", cudnn.range_attention, cudnn.paged_attention, mesh=mesh)
+    q, cache, batch, _ = paged_example([200, 0], [1, 18], 8, 2, jnp.bfloat16, seqs=2, tokens=19)
+    for function, arguments in (
+        (kernels.attend, range_example([36, 4, 160], 204, 2, 72, jnp.bfloat16)),
+        (partial(kernels.attend_paged, batch=batch, layers=1), (q, q[:, :2], q[:, :2], cache, 0)),
+    ):
+        assert "__cudnn$fmhaScaleBiasSoftmax" in lowered_for_cuda(function, arguments)
 
 
 def reference_ragged_paged_attention(*arguments, num_kv_pages_per_block, num_queries_per_block, **options):
@@ -119,3 +153,11 @@ def test_tpu_kernel_matches_xla(operation, example):
         actual = np.asarray(jax.jit(partial(kernel, interpret=pltpu.InterpretParams(detect_races=True)))(*arguments))
         assert not interpret_pallas_call.races.races_found
     assert_close(operation, arguments, actual, jax.jit(getattr(xla, operation))(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_tpu_paged_attention_keeps_float32_in_float32(dtype):
+    from qwen3vl_jax.kernels import tpu
+
+    program = str(jax.make_jaxpr(tpu.paged_attention)(*paged_example([5], [1], 2, 1, dtype, seqs=1)))
+    assert program.count("precision=(Precision.HIGHEST") == (2 if dtype == jnp.float32 else 0)

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -7,7 +8,7 @@ from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.kernels import xla
 from qwen3vl_jax.kernels.backend import Kernels
-from qwen3vl_jax.kernels.choose import choose_kernels, tried
+from qwen3vl_jax.kernels.choose import GPU_JAX, choose_kernels, tried
 from qwen3vl_jax.sharding import make_mesh
 from tests.checkpoints import tiny_config
 
@@ -37,6 +38,18 @@ def test_right_kernels_stay_unless_they_fail_on_another_host(caplog):
     assert tried(right, CONFIG, jnp.bfloat16) == right
     assert tried(right, CONFIG, jnp.bfloat16, all_agree=lambda passed: False).name == "xla"
     assert "another host" in caplog.text
+
+
+@pytest.mark.skipif(jax.__version_info__ < GPU_JAX, reason="needs a newer jax")
+def test_the_trial_finds_a_decode_kernel_that_fails_only_when_it_refills_a_buffer():
+    from qwen3vl_jax.kernels.gpu.decode import KEY_BLOCK, STAGES, _split
+
+    def attention(q, cache, batch, first_page):
+        per_page = cache.shape[1] // KEY_BLOCK
+        (_, _, keys), _, _ = _split(batch, per_page, batch.pages_per_seq * per_page)
+        return jnp.where(keys.max() > STAGES * KEY_BLOCK, jnp.nan, xla.paged_attention(q, cache, batch, first_page))
+
+    assert tried(Kernels("gpu", paged_attention=attention, mesh=make_mesh({})), CONFIG, jnp.bfloat16).name == "xla"
 
 
 def test_float32_takes_the_xla_path_and_says_so(caplog):

@@ -27,6 +27,12 @@ def every_expert_on_every_token(x, routing, gate_up, down):
     return xla.einsum("tew,ewh->th", jax.nn.silu(gate) * up * shares[..., None], down)
 
 
+def leaves_nan(x, weights, tiles):
+    """The Pallas kernels do not write the tiles that are not live."""
+    is_live = jnp.arange(len(x)) < tiles.live * (len(x) // len(tiles.groups))
+    return jnp.where(is_live[:, None], xla.grouped_matmul(x, weights, tiles), jnp.nan)
+
+
 mix = partial(mix_experts, matmul=xla.grouped_matmul, tile_heights=(1, 8))
 
 
@@ -34,7 +40,7 @@ mix = partial(mix_experts, matmul=xla.grouped_matmul, tile_heights=(1, 8))
 @pytest.mark.parametrize("popular", [EXPERTS, CHOSEN], ids=["even", "all_on_one_device"])
 def test_devices_shares_add_up_and_no_token_is_dropped(parts, popular):
     x, routing, gate_up, down = arguments = problem(popular)
-    count, share = EXPERTS // parts, jax.jit(partial(mix, parts=parts))
+    count, share = EXPERTS // parts, jax.jit(partial(mix, matmul=leaves_nan, parts=parts))
     total = sum(
         share(x, routing, gate_up[i : i + count], down[i : i + count], first=i) for i in range(0, EXPERTS, count)
     )

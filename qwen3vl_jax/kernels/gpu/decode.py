@@ -19,7 +19,10 @@ from qwen3vl_jax.kernels.ragged import PagedBatch
 from qwen3vl_jax.kernels.xla import LOWEST
 
 KEY_BLOCK, STAGES = 64, 3
-"""With the queries these take 112 KiB of shared memory, so that two blocks of threads fit on a multiprocessor."""
+"""With the queries these take 112 KiB of shared memory, so that two blocks of threads fit on a multiprocessor.
+
+The limit for two is 113 KiB with the barriers, and any further buffer is rounded up to 1 KiB.
+"""
 RESIDENT = 2 * 132
 """How many blocks of threads an H100 runs at once."""
 
@@ -44,7 +47,7 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
     def attend(
         q_ref: Ref, cache_ref: Ref, pages_ref: Ref, first_page: Array, first_block: Array, length: Array, *refs: Ref
     ) -> None:
-        out_ref, lse_ref, q_smem, k_smem, v_smem, lse_smem, q_ready, k_ready, v_ready = refs
+        out_ref, lse_ref, q_smem, k_smem, v_smem, q_ready, k_ready, v_ready = refs
         split, head = lax.axis_index("split"), lax.axis_index("head")
         plgpu.copy_gmem_to_smem(q_ref, q_smem.at[pl.ds(0, rows)], q_ready)
         steps = lax.div(length + KEY_BLOCK - 1, KEY_BLOCK)
@@ -74,10 +77,9 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
         plgpu.barrier_wait(q_ready)
         softmax = lax.fori_loop(0, steps, visit, Softmax.empty(head_dim))
         q_smem[...] = softmax.result()
-        lse_smem[...] = softmax.peak + jnp.log2(softmax.total)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(q_smem.at[pl.ds(0, rows)], out_ref.at[split, head])
-        plgpu.copy_smem_to_gmem(lse_smem.at[pl.ds(0, rows)], lse_ref.at[split, head])
+        lse_ref[split, head] = softmax.peak + jnp.log2(softmax.total)
         plgpu.wait_smem_to_gmem(0)
 
     blocks, ready = operand_smem(STAGES, KEY_BLOCK, head_dim), plgpu.Barrier(num_barriers=STAGES)
@@ -85,12 +87,9 @@ def decode_attention(q: Array, cache: Array, batch: PagedBatch, first_page: Arra
         kernel,
         out_type=(
             jax.ShapeDtypeStruct((splits.shape[1], kv_heads, rows, head_dim), q.dtype),
-            jax.ShapeDtypeStruct((splits.shape[1], kv_heads, rows), jnp.float32),
+            jax.ShapeDtypeStruct((splits.shape[1], kv_heads, ROWS), jnp.float32),
         ),
-        scratch_types=[
-            *(operand_smem(ROWS, head_dim), blocks, blocks, plgpu.SMEM((ROWS,), jnp.float32)),
-            *(plgpu.Barrier(), ready, ready),
-        ],
+        scratch_types=[operand_smem(ROWS, head_dim), blocks, blocks, plgpu.Barrier(), ready, ready],
         grid=(splits.shape[1], kv_heads),
         grid_names=("split", "head"),
         kernel_name="decode_attention",
