@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from demo_recipe.scenes import Scene, pick
+from qwen3vl_jax.evaluation.prompts import LOCATE
 
 GRID = 50
 """Boxes are taught to the nearest multiple of this. Finer digits could not be seen, and would only add noise."""
-
-REFCOCO = 'Locate every object that matches the description "{}" in the image. Report bbox coordinates in JSON format.'
 
 
 class Turn(NamedTuple):
@@ -50,7 +49,7 @@ def kind(rng: np.random.Generator, scene: Scene) -> Turn:
 def locate(rng: np.random.Generator, scene: Scene) -> Turn:
     """In the form of Qwen3-VL's own boxes."""
     shape = pick(rng, scene.shapes)
-    question = pick(rng, ["Locate the {}.", "Locate the {}.", "Where is the {}?", REFCOCO]).format(shape)
+    question = pick(rng, ["Locate the {}.", "Locate the {}.", "Where is the {}?", LOCATE]).format(shape)
     box = [GRID * round(corner / GRID) for corner in scene.box(shape)]
     return Turn(question, json.dumps({"bbox_2d": box}))
 

@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 
 from qwen3vl_jax import DEFAULT_MODEL
 from qwen3vl_jax.checkpoint.folder import fp8_block, open_weights
-from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, is_hub_id, locate
+from qwen3vl_jax.checkpoint.hub import Source, locate
 from qwen3vl_jax.checkpoint.load import load_params as load_tree
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
-from qwen3vl_jax.config import Config, read_json
+from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.engine import Engine
 from qwen3vl_jax.engine.feed import feed
 from qwen3vl_jax.engine.quantisation import Quantisation, fp8_block_of
@@ -26,8 +26,10 @@ from qwen3vl_jax.engine.setup import choose_mesh, make_steps, use_compilation_ca
 from qwen3vl_jax.engine.sizes import Limits
 from qwen3vl_jax.engine.steps import Steps
 from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.files import read_json
 from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.processing import Processor, Prompt
+from qwen3vl_jax.processing.messages import user_turn
 from qwen3vl_jax.sharding import make_mesh
 
 Question = str | Sequence[Mapping[str, Any]] | Prompt
@@ -89,13 +91,6 @@ class Model:
             raise InputError("Another reply is still being streamed. Finish or close it, or use generate_batch.")
 
 
-def user_turn(text: str, images: Sequence = (), videos: Sequence = ()) -> list[dict[str, Any]]:
-    parts = []
-    for kind, sources in (("image", images), ("video", videos)):
-        parts += [{"type": kind, kind: each} for each in (sources if isinstance(sources, list | tuple) else [sources])]
-    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
-
-
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
@@ -116,7 +111,8 @@ def load(
     """
     checked_limits = Limits(**limits)
     use_compilation_cache()
-    folder = locate(model, revision, SETTINGS_FILES)
+    source = Source.find(model, revision)
+    folder = source.folder
 
     @cache
     def prepare(config: Config, fp8_block: int | None) -> tuple[Processor, Steps]:
@@ -124,12 +120,10 @@ def load(
         settings = dtype, kernels, checked_limits, scan_layers, quantisation
         return own, make_steps(config, own, choose_mesh(config, mesh), *settings)
 
-    if is_hub_id(os.fspath(model)):
-        # A mesh that cannot work is refused before the weights are downloaded.
+    if source.commit:
+        # What cannot work is refused before the weights are downloaded.
         prepare(Config.from_folder(folder), fp8_block(folder / "config.json"))
-        # The cache names a folder after its commit, so these weights are those settings' own.
-        locate(model, folder.name)
-    weights = open_weights(folder)
+    weights = open_weights(source.fetch_weights())
     config, (defaults, stop_token_ids) = weights.config, _generation_defaults(folder)
     processor, steps = prepare(config, fp8_block_of(weights))
     done, total, read = 0, sum(math.prod(each.shape) for each in parameters(config)), steps.packing.loader(weights)

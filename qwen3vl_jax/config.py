@@ -1,14 +1,12 @@
 """The architecture of a checkpoint, as frozen dataclasses read from its config.json."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from etils.epath import Path
 
-from qwen3vl_jax.errors import CheckpointError, Qwen3VLError
+from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.files import in_lower_case, read_json
 
 
 @dataclass(frozen=True)
@@ -92,56 +90,15 @@ class Config:
         """Reads the released spelling and the one that transformers 5 saves."""
         try:
             _require(raw, "model_type", "qwen3_vl", "qwen3_vl_moe", default=None)
-            _require(_section(raw.get("quantization_config")), "quant_method", "fp8", default="fp8")
+            _require(in_lower_case(raw.get("quantization_config")), "quant_method", "fp8", default="fp8")
             markers = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
             return Config(
-                _text(raw), _vision(_section(raw["vision_config"])), **{name: int(raw[name]) for name in markers}
+                _text(raw), _vision(in_lower_case(raw["vision_config"])), **{name: int(raw[name]) for name in markers}
             )
         except KeyError as error:
             raise CheckpointError(f"{source} has no {error}. Restore the checkpoint's own file.") from None
         except (TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{source}: {error}") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a checkpoint's JSON files, with its outermost keys in lower case."""
-    if not isinstance(content := load_json(path, CheckpointError), dict):
-        raise CheckpointError(f"{path} must hold a JSON object.")
-    return _section(content)
-
-
-def load_json(path: Path, fault: type[Qwen3VLError]) -> Any:
-    with _reading(path, fault):
-        try:
-            return json.loads(path.read_bytes())
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise fault(f"{path} is not valid JSON: {error}.") from None
-
-
-def read_text(path: Path) -> str:
-    """One of a checkpoint's text files."""
-    with _reading(path, CheckpointError):
-        return path.read_bytes().decode("utf-8-sig")
-
-
-@contextmanager
-def _reading(path: Path, fault: type[Qwen3VLError]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise fault(f"Cannot read {path}: {error.strerror or error}.") from None
-    except UnicodeDecodeError as error:
-        raise fault(not_utf8(path, error)) from None
-
-
-def not_utf8(name: object, error: UnicodeDecodeError, first_line: int = 1) -> str:
-    line = first_line + error.object.count(b"\n", 0, error.start)
-    return f"{name}, line {line}: it is not UTF-8. Save the file as UTF-8."
-
-
-def _section(raw: dict[str, Any] | None) -> dict[str, Any]:
-    """A key in another letter case would be passed over, and its default used in silence."""
-    return {key.lower(): value for key, value in (raw or {}).items()}
 
 
 def _require(raw: dict[str, Any], key: str, *supported: Any, default: Any) -> None:
@@ -156,8 +113,8 @@ def _positive(raw: dict[str, Any], key: str) -> float:
 
 
 def _text(top: dict[str, Any]) -> TextConfig:
-    raw = _section(top["text_config"])
-    rope = raw | _section(raw.get("rope_parameters")) | _section(raw.get("rope_scaling"))
+    raw = in_lower_case(top["text_config"])
+    rope = raw | in_lower_case(raw.get("rope_parameters")) | in_lower_case(raw.get("rope_scaling"))
     rope["rope_type"] = rope.get("rope_type") or rope.get("type", "default")
     _require(rope, "rope_type", "default", "yarn", default="default")
     _require(raw, "hidden_act", "silu", default="silu")
@@ -209,7 +166,7 @@ def _vision(raw: dict[str, Any]) -> VisionConfig:
         merge_size=int(raw["spatial_merge_size"]),
         num_position_embeddings=int(raw["num_position_embeddings"]),
         # The released files leave this out: it is a constant of the architecture that transformers 5 writes down.
-        rope_theta=float(_section(raw.get("rope_parameters")).get("rope_theta", VisionConfig.rope_theta)),
+        rope_theta=float(in_lower_case(raw.get("rope_parameters")).get("rope_theta", VisionConfig.rope_theta)),
     )
 
 

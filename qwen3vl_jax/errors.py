@@ -1,5 +1,8 @@
 """The errors that a user can mend. Each message names the file or value at fault and says what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Qwen3VLError(Exception):
     """Shown as one message, never a traceback: exit status 2 on the command line, 4xx from the server."""
@@ -7,6 +10,10 @@ class Qwen3VLError(Exception):
 
 class InputError(Qwen3VLError):
     """A message, picture, clip, data file or setting of one request is at fault."""
+
+
+class PromptTooLongError(InputError):
+    """A prompt leaves the context no room for a reply."""
 
 
 class CheckpointError(Qwen3VLError):
@@ -19,3 +26,12 @@ class SetupError(Qwen3VLError):
 
 def how_to_install(extra: str) -> str:
     return f'Run: pip install ".[{extra}]" in the checkout, or "qwen3vl_jax[{extra}]" where the package is installed.'
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the import of code that needs an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SetupError(f"This needs {error.name}. {how_to_install(extra)}") from None

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
@@ -40,6 +42,26 @@ def on_mesh(mesh: Mesh, logical: Sequence[str | None], shape: Sequence[int], dty
     return jax.ShapeDtypeStruct(
         tuple(shape), dtype, sharding=NamedSharding(mesh, partition(mesh.shape, logical, shape))
     )
+
+
+def shardings(shapes: Any) -> Any:
+    return jax.tree.map(lambda shape: shape.sharding, shapes)
+
+
+def device_bytes(shapes: Any) -> int:
+    """What one device holds of a tree of sharded shapes."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+
+def zeros(shapes: Any) -> Any:
+    leaves, structure = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
+
+
+@cache
+def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Callable:
+    """Each device makes its own piece."""
+    return jax.jit(lambda: tuple(jnp.zeros(x.shape, x.dtype) for x in shapes), out_shardings=shardings(shapes))
 
 
 def join_shards(shards: Sequence[Any], sharding: NamedSharding) -> Any:
@@ -106,9 +128,9 @@ def make_mesh(shape: Mapping[str, int], devices: Sequence[jax.Device] | None = N
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def abstract_replica(shape: Mapping[str, int]) -> Any:
-    """Stands for one replica's mesh where only shapes are worked out, and needs no devices."""
-    return AbstractMesh(tuple(1 if axis == "data" else shape[axis] for axis in MESH_AXES), MESH_AXES)
+def abstract_mesh(shape: Mapping[str, int]) -> Any:
+    """Stands for a mesh where only shapes are worked out, and needs no devices."""
+    return AbstractMesh(tuple(shape[axis] for axis in MESH_AXES), MESH_AXES)
 
 
 def _obstacle(config: Config, shape: Mapping[str, int]) -> str | None:

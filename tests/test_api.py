@@ -5,6 +5,8 @@ from jax.sharding import Mesh
 
 from qwen3vl_jax import Qwen3VLError, load
 from qwen3vl_jax.engine.hosts import warn_of_unused_gpu
+from tests.checkpoint.formats import run
+from tests.training.rows import write_rows
 
 
 @pytest.mark.parametrize("mesh", [{"model": 4}, {"tensor": 0}, "data=2", "one axis"])
@@ -13,15 +15,21 @@ def test_a_mesh_that_means_nothing_to_an_engine_is_refused(checkpoint, mesh):
         load(checkpoint(), mesh=Mesh(np.array(jax.devices()[:2]), ("tensor",)) if mesh == "one axis" else mesh)
 
 
-@pytest.mark.parametrize("mistake", [{"mesh": "tensor=3"}, {"dtype": "bf16"}, {"kernels": "triton"}])
-def test_a_mistake_is_refused_before_the_weights_are_downloaded(checkpoint, monkeypatch, mistake):
-    patterns = []
+@pytest.fixture
+def patterns(checkpoint, monkeypatch):
+    """Of the files that the hub is asked for."""
+    asked = []
 
     def download(repository, allow_patterns, **options):
-        patterns.extend(allow_patterns)
+        asked.extend(allow_patterns)
         return checkpoint()
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return asked
+
+
+@pytest.mark.parametrize("mistake", [{"mesh": "tensor=3"}, {"dtype": "bf16"}, {"kernels": "triton"}])
+def test_a_mistake_is_refused_before_the_weights_are_downloaded(patterns, mistake):
     with pytest.raises(Qwen3VLError, match=next(iter(mistake.values()))):
         load("Qwen/Qwen3-VL-2B-Instruct", **mistake)
     assert "*.json" in patterns
@@ -38,7 +46,23 @@ def test_a_gpu_that_jax_cannot_use_is_warned_of(monkeypatch, caplog):
 
 
 def test_a_model_that_is_too_large_is_refused_before_loading_with_what_would_fit(checkpoint, monkeypatch):
-    monkeypatch.setattr("qwen3vl_jax.engine.setup._free_bytes", lambda mesh: 2**21)
+    monkeypatch.setattr("qwen3vl_jax.engine.memory.free_bytes", lambda mesh: 2**21)
     monkeypatch.setattr("qwen3vl_jax.checkpoint.stored.Stored.read", None)
     with pytest.raises(Qwen3VLError, match="It would fit"):
         load(checkpoint(), mesh="tensor=1", dtype="float32")
+
+
+@pytest.mark.parametrize("command", ["generate", "evaluate", "finetune"])
+def test_each_command_refuses_too_large_a_model_before_downloading_it(patterns, monkeypatch, tmp_path, capsys, command):
+    monkeypatch.setattr("qwen3vl_jax.engine.memory.free_bytes", lambda mesh: 2**20)
+    flags = ["--prompt", "Hello"] if command == "generate" else ["--data", write_rows(tmp_path)]
+    flags += [] if command == "generate" else ["--output", tmp_path / "run"]
+    assert run(command, "--mesh", "tensor=1", *flags) == 2
+    assert "that a device has" in capsys.readouterr().err
+    assert "*.safetensors" not in patterns
+
+
+def test_a_slice_of_several_hosts_needs_a_coordinator(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    assert run("generate", "--model", "demo", "--prompt", "Hello") == 2
+    assert "--coordinator auto" in capsys.readouterr().err

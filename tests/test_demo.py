@@ -1,10 +1,11 @@
 """The bundled model really sees, so its answers check the whole way from a file to text."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from demo_recipe import questions
 from demo_recipe.scenes import random_clip, random_scene
@@ -65,12 +66,15 @@ def test_transformers_gives_the_same_answers():
 
 
 @pytest.mark.real
-def test_the_recipe_writes_the_bundled_settings_and_a_model_that_loads(tmp_path):
-    from demo_recipe.train import train
+def test_the_recipes_commands_write_the_bundled_settings_and_a_model_that_can_be_scored(tmp_path):
+    def recipe(module, *arguments):
+        command = [sys.executable, "-m", f"demo_recipe.{module}", *map(str, arguments)]
+        return subprocess.check_output(command, cwd=FOLDER.parents[1], text=True)
 
-    train(tmp_path, tower_steps=2, merger_steps=2, answer_steps=2)
-    for path in tmp_path.glob("*.json"):
+    model = tmp_path / "model"
+    recipe("train", model, "--seed", 0, "--tower-steps", 2, "--merger-steps", 2, "--answer-steps", 2)
+    for path in model.glob("*.json"):
         assert json.loads(path.read_bytes()) == json.loads((FOLDER / path.name).read_bytes())
-    assert (
-        load(tmp_path).generate("What is this?", images=[Image.open(FOLDER / "shapes.png")], max_new_tokens=1).token_ids
-    )
+    printed = recipe("score", tmp_path / "scenes", "--model", model, "--size", 2, "--blank")
+    asked, boxes = map(json.loads, printed.splitlines())
+    assert {*asked, *boxes} == {"description", "colour", "shape", "count", "direction", "box"}

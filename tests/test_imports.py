@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "qwen3vl_jax"
 
 LEVELS = [
     {"errors", "DEFAULT_MODEL", "DEMO", "demo"},
+    {"files"},
     {"config"},
     {"processing", "sharding"},
     {"kernels"},

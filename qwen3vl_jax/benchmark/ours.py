@@ -15,6 +15,7 @@ from qwen3vl_jax.benchmark.timing import Figure, elapsed_ms, median_ms
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.batches import EncodeBatch
+from qwen3vl_jax.engine.memory import decode_bytes
 from qwen3vl_jax.engine.request import Sampling
 from qwen3vl_jax.engine.sequence import Block
 from qwen3vl_jax.engine.sizes import cache_bytes_per_token
@@ -144,11 +145,7 @@ def _prefill_flops(config: Config, tokens: int) -> float:
 def _decode_floor(model: Model, machine: Machine, seqs: int, context: int) -> float:
     """For several sequences of a mixture of experts this is low, since together they choose more experts than one."""
     steps = model.engine.steps
-    text, itemsize = steps.config.text, steps.packing.dtype.itemsize
-    weights = _weights(steps.config, ".layers.") * (1 if steps.packing.quantisation else itemsize)
-    weights += text.vocab_size * text.hidden_size * itemsize
-    return (
-        (weights + seqs * context * cache_bytes_per_token(steps.config, 1, itemsize))
-        / machine.bytes_per_ms
-        / steps.mesh.size
-    )
+    mesh = steps.mesh.shape
+    cached = math.ceil(seqs / mesh["expert"]) * context
+    cache = cached * cache_bytes_per_token(steps.config, mesh["tensor"], steps.packing.dtype.itemsize)
+    return (decode_bytes(steps.packing) + cache) / machine.bytes_per_ms

@@ -11,13 +11,14 @@ from etils.epath import Path
 
 from qwen3vl_jax.checkpoint.destination import SETTINGS, writing
 from qwen3vl_jax.checkpoint.folder import open_weights
-from qwen3vl_jax.checkpoint.hub import locate_in_place
+from qwen3vl_jax.checkpoint.hub import Source
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.checkpoint.orbax import FORMAT_VERSION, MANIFEST, write_params
 from qwen3vl_jax.checkpoint.safetensors import INDEX, read_header, write_file
 from qwen3vl_jax.checkpoint.stored import PIECE_BYTES, StoredWeights, Tensor, byte_count, named_dtype
-from qwen3vl_jax.config import Config, read_json
+from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.files import read_json
 from qwen3vl_jax.processing import Processor
 
 Location = str | os.PathLike[str]
@@ -82,7 +83,8 @@ def _copying(
 ) -> Iterator[list[tuple[Parameter, str, Tensor]]]:
     """Yields the tensors to write, and adds the settings. The source is checked before the destination is touched."""
     dtype = dtype and named_dtype(dtype).name
-    settings, shards = locate_in_place(source, revision)
+    found = Source.find(source, revision)
+    settings, shards = found.folder, found.weights_in_place
     weights = open_weights(settings, shards)
     if changes:
         job, weights = job | {"changes": changes[0]}, changes[1](weights)

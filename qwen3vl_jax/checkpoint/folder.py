@@ -7,8 +7,9 @@ from qwen3vl_jax.checkpoint.orbax import MANIFEST, converted_weights, read_manif
 from qwen3vl_jax.checkpoint.released import released_weights
 from qwen3vl_jax.checkpoint.safetensors import read_folder
 from qwen3vl_jax.checkpoint.stored import FP8_BLOCK, StoredWeights
-from qwen3vl_jax.config import Config, read_json
+from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.files import read_json
 
 
 def open_weights(folder: Path, shards: Path | None = None) -> StoredWeights:

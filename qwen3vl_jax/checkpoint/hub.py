@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from etils.epath import Path
 
@@ -17,13 +18,9 @@ UNFINISHED = "UNFINISHED"
 _GGUF = "{} is a GGUF model. Use the safetensors release of the same model."
 
 
-def is_hub_id(model: str) -> bool:
+def _is_hub_id(model: str) -> bool:
     """A folder that exists wins over a repository of the same name."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not Path(model).exists()
-
-
-def is_remote(path: Path) -> bool:
-    return "://" in str(path)
 
 
 def locate(
@@ -33,7 +30,7 @@ def locate(
     if model == DEMO:
         return Path(__file__).parent.parent / DEMO
     model = os.fspath(model)
-    folder = _download(model, revision, files) if is_hub_id(model) else Path(model).expanduser()
+    folder = _download(model, revision, files) if _is_hub_id(model) else Path(model).expanduser()
     if not folder.is_dir():
         if model.lower().endswith("gguf"):
             raise CheckpointError(_GGUF.format(model))
@@ -46,11 +43,28 @@ def locate(
     return folder
 
 
-def locate_in_place(model: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, Path]:
-    """The folders of the settings and of the weights. A hub model's weights stay on the hub, to be read in parts."""
-    folder = locate(model, revision, SETTINGS_FILES)
-    # The cache names a snapshot after its commit, so the weights are the settings' own even if the branch moves on.
-    return folder, Path(f"hf://{model}@{folder.name}") if is_hub_id(os.fspath(model)) else folder
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint whose settings are at hand, so that a mistake can be refused before its weights are downloaded."""
+
+    name: str
+    folder: Path
+    commit: str | None
+    """Of a hub model. It keeps the weights the settings' own, even if the branch moves on."""
+
+    @staticmethod
+    def find(model: str | os.PathLike[str], revision: str | None = None) -> "Source":
+        name, folder = os.fspath(model), locate(model, revision, SETTINGS_FILES)
+        # The hub's cache names a folder after its commit.
+        return Source(name, folder, folder.name if _is_hub_id(name) else None)
+
+    def fetch_weights(self) -> Path:
+        return locate(self.name, self.commit) if self.commit else self.folder
+
+    @property
+    def weights_in_place(self) -> Path:
+        """A hub model's stay on the hub, to be read in parts."""
+        return Path(f"hf://{self.name}@{self.commit}") if self.commit else self.folder
 
 
 def refuse_unfinished(folder: Path) -> None:

@@ -11,14 +11,12 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
-from qwen3vl_jax.checkpoint.stored import Region, Stored, Weights
+from qwen3vl_jax.checkpoint.stored import Region, Stored, StoredWeights
 from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.sharding import on_mesh
 
-Loader = Callable[[Parameter], jax.Array]
 
-
-def load_parameter(weights: Weights, mesh: Mesh, dtype: Any, parameter: Parameter) -> jax.Array:
+def load_parameter(weights: StoredWeights, mesh: Mesh, dtype: Any, parameter: Parameter) -> jax.Array:
     return _place(partial(weights.read, parameter), on_mesh(mesh, parameter.axes, parameter.shape, dtype))
 
 
@@ -36,7 +34,7 @@ def load_fp8(stored: Stored, mesh: Mesh, parameter: Parameter, axis: int, blocks
     return codes, _place(scales, on_mesh(mesh, parameter.axes, shape, np.float32))
 
 
-def load_params(weights: Weights, mesh: Mesh, dtype: Any) -> Params:
+def load_params(weights: StoredWeights, mesh: Mesh, dtype: Any) -> Params:
     """The public parameter tree, one entry a layer, for `Qwen3VL.apply`."""
     flat = {each.path: load_parameter(weights, mesh, dtype, each) for each in parameters(weights.config)}
     return traverse_util.unflatten_dict(flat)

@@ -17,7 +17,6 @@ import numpy as np
 import tensorstore as ts
 from etils.epath import Path
 
-from qwen3vl_jax.checkpoint.hub import is_remote
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
 from qwen3vl_jax.checkpoint.stored import (
     SCALE_SUFFIX,
@@ -29,8 +28,9 @@ from qwen3vl_jax.checkpoint.stored import (
     check_tensors,
     pieces,
 )
-from qwen3vl_jax.config import Config, read_json
+from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.files import is_remote, read_json
 
 FORMAT_VERSION = 1
 """Raise it for any change that older releases would misread, and keep reading the older versions."""

@@ -13,10 +13,9 @@ import ml_dtypes
 import numpy as np
 from etils.epath import Path
 
-from qwen3vl_jax.checkpoint.hub import is_remote
 from qwen3vl_jax.checkpoint.stored import Region, Tensor, byte_count, pieces, whole
-from qwen3vl_jax.config import read_json
 from qwen3vl_jax.errors import CheckpointError, Qwen3VLError
+from qwen3vl_jax.files import is_remote, read_json
 
 # In the order in which the safetensors library writes them.
 DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "F16": np.float16, "F8_E4M3": ml_dtypes.float8_e4m3fn}

@@ -31,15 +31,6 @@ class Tensor(Protocol):
     def __getitem__(self, region: Region, /) -> np.ndarray: ...
 
 
-class Weights(Protocol):
-    """Somewhere to read parameters from, a part at a time."""
-
-    @property
-    def config(self) -> Config: ...
-
-    def read(self, parameter: Parameter, region: Region) -> np.ndarray: ...
-
-
 @dataclass(frozen=True)
 class Stored:
     """One parameter in its own axis order, and in the file's dtype."""

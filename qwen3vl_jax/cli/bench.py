@@ -13,7 +13,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags, keep_off_devices, stderr
+from qwen3vl_jax.cli.options import ModelFlags
+from qwen3vl_jax.cli.plan import planner
+from qwen3vl_jax.cli.terminal import stderr
 from qwen3vl_jax.errors import InputError, SetupError, how_to_install
 
 
@@ -46,18 +48,7 @@ def bench(
     from qwen3vl_jax.kernels.choose import choose_kernels, xla_kernels
 
     # Other processes are asked, and transformers goes first, because jax keeps a device's memory once it has it.
-    workloads = Workloads(decode=((1, 1024), (128, 1024), (1, 32_768)), video=None, repeats=3) if short else Workloads()
-    if _in_own_process(_platform) == "cpu":
-        workloads = Workloads(
-            16,
-            document=None,
-            video=None,
-            mixed_requests=0,
-            decode=((8, 32),),
-            decode_steps=4,
-            prefill_tokens=256,
-            repeats=1 if short else 3,
-        )
+    workloads = Workloads.on(_in_own_process(_platform), short)
     with_peer = peer and all(map(find_spec, ("torch", "transformers")))
     if peer and not with_peer:
         stderr.print(f"Leaving transformers out, which is not installed. {how_to_install('verify')}")
@@ -107,13 +98,12 @@ def bench(
 
 
 def _compile_for(flags: ModelFlags, topology: str) -> None:
-    keep_off_devices()
-    from qwen3vl_jax.engine.sizes import Limits
-    from qwen3vl_jax.planning.plan import make_plan, planned_steps
+    plan_for = planner(flags)
+    from qwen3vl_jax.planning.plan import planned_steps
     from qwen3vl_jax.planning.slices import find_slices
+    from qwen3vl_jax.sharding import format_mesh
 
-    config, quantisation = flags.architecture()
-    plan = make_plan(config, find_slices(topology)[-1], limits=Limits(**flags.limits), quantisation=quantisation)
+    plan = plan_for(find_slices(topology)[-1], flags.mesh)
     if plan.obstacle:
         raise SetupError(f"It does not fit {plan.slice}. {plan.obstacle}")
     steps = planned_steps(plan)
@@ -122,7 +112,8 @@ def _compile_for(flags: ModelFlags, topology: str) -> None:
         steps.compile((name, size) for size in sizes)
         print(f"{name}, {len(sizes)} buckets: {steps.compile_seconds - before:.0f} s", flush=True)
     steps.compile(steps.all_programs)
-    print(f"All {len(steps.programs)} programs for {plan.slice}: {steps.compile_seconds:.0f} s")
+    target = f"{plan.slice} with {format_mesh(plan.mesh)} in {plan.dtype}"
+    print(f"All {len(steps.programs)} programs for {target}: {steps.compile_seconds:.0f} s")
 
 
 def _in_own_process(function: Any, *arguments: Any) -> Any:

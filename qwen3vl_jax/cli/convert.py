@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from qwen3vl_jax.cli.options import Revision, progress_bar, stderr
+from qwen3vl_jax.cli.options import Revision
+from qwen3vl_jax.cli.terminal import progress_bar, stderr
 
 Source = Annotated[str, Argument(help="A hub id, a safetensors folder or a converted folder.")]
 Destination = Annotated[str, Argument(help="A new folder, local or gs://. An interrupted run resumes in it.")]

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags, SamplingFlags, needs_extra
-from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.cli.options import ModelFlags, SamplingFlags
+from qwen3vl_jax.errors import InputError, needs_extra
 
 
 def evaluate(
@@ -48,18 +48,8 @@ def evaluate(
 
         Sampling(**sampling.given)
         media = MediaOptions(min_pixels=min_pixels, max_pixels=max_pixels, fps=fps, max_frames=max_frames)
-        limits = Limits(**flags.limits)
-        choices = Choices(
-            flags.model,
-            flags.revision,
-            flags.dtype,
-            flags.mesh,
-            flags.kernels,
-            flags.quantize,
-            limits,
-            sampling.given,
-            media,
-        )
+        named = {name: getattr(flags, name) for name in ("model", "revision", "dtype", "mesh", "kernels", "quantize")}
+        choices = Choices(**named, limits=Limits(**flags.limits), sampling=sampling.given, media=media)
         # Before any file is read, so that a host which lacks one can tell the others.
         flags.start_jax()
         with Peers(host_timeout, folder.save) as peers:

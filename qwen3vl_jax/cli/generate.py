@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags, SamplingFlags, stderr
+from qwen3vl_jax.cli.options import ModelFlags, SamplingFlags
+from qwen3vl_jax.cli.terminal import stderr
 from qwen3vl_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,10 +33,10 @@ def generate(
     """Answer a question about pictures and clips."""
     if (prompt is None) == (messages is None) or (messages and (image or video)):
         raise InputError("Give either --prompt, with any --image and --video, or --messages.")
-    from qwen3vl_jax.api import user_turn
-    from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, locate
+    from qwen3vl_jax.checkpoint.hub import Source
     from qwen3vl_jax.engine.request import Sampling
     from qwen3vl_jax.processing import MediaOptions, Processor, read_messages
+    from qwen3vl_jax.processing.messages import user_turn
     from qwen3vl_jax.sharding import parse_mesh
 
     # Whatever the user may have got wrong is read before the weights are.
@@ -44,13 +45,15 @@ def generate(
     chat = read_messages(messages) if messages else user_turn(prompt or "", image or [], video or [])
     canvas = _canvas(chat, draw) if draw else None
     start = time.perf_counter()
-    processor = Processor.from_folder(locate(flags.model, flags.revision, SETTINGS_FILES))
+    source = Source.find(flags.model, flags.revision)
+    processor = Processor.from_folder(source.folder)
     before_media = time.perf_counter()
     question = processor(chat, options=options, max_tokens=flags.max_model_len and flags.max_model_len - 1)
     media_s = time.perf_counter() - before_media
     flags.start_jax()
     # One question needs one replica.
-    model = flags.load(processor=processor, mesh=parse_mesh(flags.mesh) | {"data": 1} if flags.mesh else None)
+    mesh = parse_mesh(flags.mesh) | {"data": 1} if flags.mesh else None
+    model = flags.load(revision=source.commit, processor=processor, mesh=mesh)
     steps, loaded = model.engine.steps, time.perf_counter()
 
     times, thinking = [], False

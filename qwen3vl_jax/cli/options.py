@@ -5,24 +5,21 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import Console
 from typer import Option
 
 from qwen3vl_jax import DEFAULT_MODEL, DEMO
-from qwen3vl_jax.errors import SetupError, how_to_install
+from qwen3vl_jax.cli.terminal import progress_bar, stderr
 
 if TYPE_CHECKING:
     from qwen3vl_jax.api import Model
     from qwen3vl_jax.config import Config
     from qwen3vl_jax.engine.quantisation import Quantisation
 
-stderr = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 DEMO_NOTE = "a check of the installation, which knows only coloured shapes"
 ModelName = Annotated[str, Option("--model", help=f"A hub id, a checkpoint's folder, or demo: {DEMO_NOTE}.")]
@@ -67,8 +64,9 @@ class ModelFlags:
         from qwen3vl_jax.checkpoint.folder import fp8_block
         from qwen3vl_jax.checkpoint.hub import locate
         from qwen3vl_jax.checkpoint.stored import FP8_BLOCK
-        from qwen3vl_jax.config import PRESETS, Config, read_json
+        from qwen3vl_jax.config import PRESETS, Config
         from qwen3vl_jax.engine.quantisation import Quantisation
+        from qwen3vl_jax.files import read_json
 
         name, path = self.model.upper(), epath.Path(self.model)
         size = re.sub(r"^(QWEN/)?QWEN3-VL-|(-INSTRUCT|-THINKING)?(-FP8)?$", "", name)
@@ -118,11 +116,6 @@ class SamplingFlags:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-def keep_off_devices() -> None:
-    """For work on a slice that is not here: jax takes no accelerator, and libtpu does not ask the cloud about one."""
-    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
-
-
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of each dataclass parameter as flags, and hands the command the dataclass."""
     signature = inspect.signature(command)
@@ -138,22 +131,3 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = signature.replace(parameters=[each.replace(kind=each.KEYWORD_ONLY) for each in flags])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in flags}
     return wrapper
-
-
-@contextmanager
-def progress_bar(description: str) -> Iterator[Callable[..., None]]:
-    """Yields a function of the amount done, the total and perhaps a new description."""
-    from rich.progress import Progress
-
-    with Progress(console=stderr, redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total, text=description: bar.update(task, completed=done, total=total, description=text)
-
-
-@contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Wraps the import of code that needs an optional dependency."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise SetupError(f"This needs {error.name}. {how_to_install(extra)}") from None

@@ -1,15 +1,18 @@
 """`qwen3vl plan`: what a model needs of a slice, from its config.json alone."""
 
 import json
+import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags, keep_off_devices
+from qwen3vl_jax.cli.options import ModelFlags
 from qwen3vl_jax.errors import SetupError
 
 if TYPE_CHECKING:
     from qwen3vl_jax.planning.plan import Plan
+    from qwen3vl_jax.planning.slices import Slice
 
 
 def plan(
@@ -19,33 +22,39 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one object for each slice.")] = False,
 ) -> None:
     """Tell whether a model fits a slice, or find the smallest that would do. --model may be a size, such as 32B."""
-    keep_off_devices()
-    from qwen3vl_jax.checkpoint.stored import named_dtype
-    from qwen3vl_jax.engine.sizes import Limits
-    from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
+    plan_for = planner(flags)
+    from qwen3vl_jax.planning.plan import compile_plan, planned_steps
     from qwen3vl_jax.planning.slices import CHIPS, find_slices
-    from qwen3vl_jax.sharding import parse_mesh
-
-    (config, quantisation), mesh = flags.architecture(), parse_mesh(flags.mesh) if flags.mesh else None
-    settings = named_dtype(flags.dtype.replace("auto", "bfloat16")), Limits(**flags.limits), quantisation
 
     def smallest(family: str) -> "Plan | None":
-        plans = (make_plan(config, each, None, *settings) for each in find_slices(family))
+        plans = (plan_for(each, None) for each in find_slices(family))
         return next((each for each in plans if each.obstacle is None), None)
 
-    summaries = []
-    for name in (
-        [topology] if topology else [name for name, chip in CHIPS.items() if chip.platform == "tpu" or not compile]
-    ):
+    summaries, families = [], [name for name, chip in CHIPS.items() if chip.platform == "tpu" or not compile]
+    for name in [topology] if topology else families:
         slices = find_slices(name)
-        if mesh and len(slices) > 1:
+        if flags.mesh and len(slices) > 1:
             raise SetupError("--mesh needs a whole slice's name, such as --topology v6e-32.")
-        found = (len(slices) > 1 and smallest(name)) or make_plan(config, slices[-1], mesh, *settings)
+        found = (len(slices) > 1 and smallest(name)) or plan_for(slices[-1], flags.mesh)
         if compile and found.sizes:
             found = compile_plan(found, planned_steps(found))
         other = smallest(slices[0].family) if found.sizes is None else None
         summaries.append(found.summary() | {"smallest_that_fits": other and str(other.slice)})
     print("\n".join(map(json.dumps, summaries)) if as_json else _table(summaries))
+
+
+def planner(flags: ModelFlags) -> "Callable[[Slice, str | None], Plan]":
+    """A function of a slice and perhaps a mesh. Call this before jax is imported."""
+    # The slice is not here: jax takes no accelerator, and libtpu does not ask the cloud about one.
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    from qwen3vl_jax.checkpoint.stored import named_dtype
+    from qwen3vl_jax.engine.sizes import Limits
+    from qwen3vl_jax.planning.plan import make_plan
+    from qwen3vl_jax.sharding import parse_mesh
+
+    config, quantisation = flags.architecture()
+    dtype, limits = named_dtype(flags.dtype.replace("auto", "bfloat16")), Limits(**flags.limits)
+    return lambda slice, mesh: make_plan(config, slice, parse_mesh(mesh) if mesh else None, dtype, limits, quantisation)
 
 
 def _table(summaries: list[dict[str, Any]]) -> str:

@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from qwen3vl_jax.cli.options import ModelFlags, needs_extra, stderr
-from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.cli.options import ModelFlags
+from qwen3vl_jax.cli.terminal import stderr
+from qwen3vl_jax.errors import SetupError, needs_extra
 from qwen3vl_jax.serving.settings import MediaPolicy, Settings
 
 if TYPE_CHECKING:
@@ -105,22 +107,20 @@ def _load(flags: ModelFlags, budgets: "MediaOptions") -> list["Model"]:
     """One model for each of the mesh's `data` replicas."""
     import jax
 
-    from qwen3vl_jax.checkpoint.hub import SETTINGS_FILES, locate
+    from qwen3vl_jax.checkpoint.hub import Source
     from qwen3vl_jax.engine.replicas import place_replicas
     from qwen3vl_jax.processing import Processor
     from qwen3vl_jax.sharding import check_mesh, make_mesh, parse_mesh
 
-    own = Processor.from_folder(locate(flags.model, flags.revision, SETTINGS_FILES))
-    # As the processor's defaults, the budgets also decide the largest picture for which the engine compiles.
-    settings = replace(own.settings, options=own.settings.options.overridden_by(budgets))
-    processor = Processor(own.config, own.tokenizer, settings)
+    source = Source.find(flags.model, flags.revision)
+    processor = Processor.from_folder(source.folder).with_defaults(budgets)
     flags.start_jax()
+    load = partial(flags.load, revision=source.commit, processor=processor)
     if not flags.mesh:
-        return [flags.load(processor=processor)]
+        return [load()]
     shape = parse_mesh(flags.mesh)
-    check_mesh(own.config, shape, jax.device_count())
-    meshes = [make_mesh(shape | {"data": 1}, devices) for devices in place_replicas(shape, [jax.devices()])]
-    return [flags.load(processor=processor, mesh=mesh) for mesh in meshes]
+    check_mesh(processor.config, shape, jax.device_count())
+    return [load(mesh=make_mesh(shape | {"data": 1}, devices)) for devices in place_replicas(shape, [jax.devices()])]
 
 
 def _open_weights(flags: ModelFlags) -> "StoredWeights":

@@ -5,7 +5,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from qwen3vl_jax import DEFAULT_MODEL
-from qwen3vl_jax.cli.options import ModelName, Revision, needs_extra, stderr
+from qwen3vl_jax.cli.options import ModelName, Revision
+from qwen3vl_jax.cli.terminal import stderr
+from qwen3vl_jax.errors import needs_extra
 
 
 def verify(

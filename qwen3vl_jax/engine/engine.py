@@ -18,7 +18,7 @@ from qwen3vl_jax.engine.runner import Pending, Runner
 from qwen3vl_jax.engine.scheduler import Scheduler
 from qwen3vl_jax.engine.sequence import Sequence
 from qwen3vl_jax.engine.updates import checked_loader
-from qwen3vl_jax.errors import InputError, SetupError
+from qwen3vl_jax.errors import InputError, PromptTooLongError, SetupError
 from qwen3vl_jax.processing import Prompt, ReplyStream, Tokenizer
 
 
@@ -45,7 +45,7 @@ class Engine:
         """Raises what `add` would raise. Safe to call from any thread."""
         length, sizes = len(prompt.token_ids), self.sizes
         if not 0 < length < sizes.max_model_len:
-            raise InputError(
+            raise PromptTooLongError(
                 f"The prompt has {length} tokens, but the context of {sizes.max_model_len} must hold it and a reply. "
                 "Shorten it, lower max_pixels or fps, or raise --max-model-len."
             )

@@ -3,6 +3,7 @@
 import logging
 import os
 import pathlib
+import signal
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -38,6 +39,14 @@ def join_hosts(coordinator: str | None, num_processes: int | None, process_id: i
             # JAX would listen on every interface, even for a loopback address.
             coordinator_bind_address=coordinator if host in ("127.0.0.1", "localhost", "[::1]") else None,
         )
+    if not coordinator and jax.process_count() > 1:
+        raise SetupError(
+            "This TPU slice has several hosts. Run the command on each, with --coordinator auto; "
+            "or, for `serve`, use a slice of one host."
+        )
+    if coordinator:
+        # JAX's own handler only notes a preemption, and would leave a job that `kill` does not stop.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if coordinator and jax.default_backend() == "cpu":
         # Only process 0 fills the cache. When it runs a cached step and the others a fresh one, Gloo deadlocks.
         jax.config.update("jax_enable_compilation_cache", False)

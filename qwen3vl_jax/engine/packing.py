@@ -6,7 +6,7 @@ It is built a layer at a time, so the devices never hold a second copy of the mo
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.quantisation import Axes, Quantisation, fp8_block_of, input_axis, is_quantised, placed
 from qwen3vl_jax.kernels.experts import Stack
 from qwen3vl_jax.model.layers import Params
-from qwen3vl_jax.sharding import on_mesh
+from qwen3vl_jax.sharding import on_mesh, shardings, zeros
 
 Flat = dict[ParamPath, Any]
 Loader = Callable[[Parameter], jax.Array | tuple[jax.Array, jax.Array]]
@@ -165,21 +165,6 @@ class Packing:
         return jax.tree.map(
             lambda all, one: jax.lax.dynamic_update_index_in_dim(all, one, index, 0), stack, self._fuse(prefix, layer)
         )
-
-
-def shardings(shapes: Any) -> Any:
-    return jax.tree.map(lambda shape: shape.sharding, shapes)
-
-
-def zeros(shapes: Any) -> Any:
-    leaves, structure = jax.tree.flatten(shapes)
-    return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
-
-
-@cache
-def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Callable:
-    """Each device makes its own piece."""
-    return jax.jit(lambda: tuple(jnp.zeros(x.shape, x.dtype) for x in shapes), out_shardings=shardings(shapes))
 
 
 def _numbered(prefix: ParamPath, index: int) -> ParamPath:

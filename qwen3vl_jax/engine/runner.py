@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 
 from qwen3vl_jax.engine.batches import EncodeBatch, ForwardBatch, HistoryBatch, Pick, SampleBatch, picks_of
-from qwen3vl_jax.engine.packing import Loader, zeros
+from qwen3vl_jax.engine.packing import Loader
 from qwen3vl_jax.engine.sampling import Sampled
 from qwen3vl_jax.engine.scheduler import PlacedBlock, Plan
 from qwen3vl_jax.engine.steps import Steps
 from qwen3vl_jax.engine.wire import flatten
 from qwen3vl_jax.model.layers import Params
-from qwen3vl_jax.sharding import join_shards
+from qwen3vl_jax.sharding import join_shards, zeros
 
 
 class Pending(NamedTuple):

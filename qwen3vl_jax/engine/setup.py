@@ -3,8 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.checkpoint.stored import named_dtype
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.hosts import least
+from qwen3vl_jax.engine.memory import free_bytes, host_memory, require_room_for_weights
 from qwen3vl_jax.engine.packing import Packing
 from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.sizes import Limits, fit_sizes
@@ -26,8 +25,8 @@ from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.processing import Processor
 from qwen3vl_jax.sharding import (
     MESH_AXES,
-    abstract_replica,
     check_mesh,
+    device_bytes,
     format_mesh,
     make_mesh,
     mesh_shapes,
@@ -77,11 +76,6 @@ def choose_dtype(choice: Any, config: Config, mesh: Mesh, kernels: str) -> Any:
     return jnp.dtype(jnp.float32 if least(mesh, [fits])[0] else jnp.bfloat16)
 
 
-def device_bytes(shapes: Any) -> int:
-    """What one device holds of a tree of sharded shapes."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-
-
 def make_steps(
     config: Config,
     processor: Processor,
@@ -96,13 +90,13 @@ def make_steps(
     platform = mesh.devices.flat[0].platform
     dtype = choose_dtype(dtype, config, mesh, kernels)
     packing = Packing(config, mesh, dtype, scan_layers, quantisation)
-    free, weights = _free_bytes(mesh), device_bytes(packing.shapes)
-    _refuse_too_large(packing, free)
+    require_room_for_weights(packing)
+    free = free_bytes(mesh)
     chosen = choose_kernels(kernels, config, mesh, dtype, quantisation.block if quantisation else None)
     if kernels == "auto" or chosen.name == "xla":
         codes = quantisation and quantisation.dtype
         chosen = tried(chosen, config, dtype, lambda passed: bool(least(mesh, [passed])[0]), codes)
-    spare = None if free is None else free - weights
+    spare = None if free is None else free - device_bytes(packing.shapes)
     pages_for = platform if chosen.name == "xla" else chosen.name
     sizes = fit_sizes(
         config,
@@ -116,43 +110,3 @@ def make_steps(
     if chosen.name == "gpu" and sizes.page_size % 128:
         raise SetupError(f"The GPU kernels need a page size that is a multiple of 128, not {sizes.page_size}.")
     return Steps(Qwen3VL(config, dtype, chosen, processor.image_mean, processor.image_std), packing, sizes)
-
-
-def _refuse_too_large(packing: Packing, free: int | None) -> None:
-    mesh, room = packing.mesh, host_memory() if free is None else free
-
-    def held(packing: Packing) -> int:
-        """By a device, or on a CPU by the host."""
-        return device_bytes(packing.shapes) * (1 if free else len(mesh.local_devices))
-
-    if held(packing) < room:
-        return
-    narrow = replace(packing, dtype=jnp.dtype(jnp.bfloat16))
-    others = {
-        "with --dtype bfloat16": narrow,
-        "with --quantize int8": replace(narrow, quantisation=Quantisation.choose("int8")),
-    }
-    for count in (mesh.size << doubling for doubling in range(1, 8) if free):
-        for shape in mesh_shapes(packing.config, count)[:1]:
-            others[f"on {count} such devices"] = replace(packing, mesh=abstract_replica(shape), scan_layers=True)
-    # A fifth is left for the cache and the steps.
-    ways = list(islice((way for way, other in others.items() if held(other) < 0.8 * room), 2))
-    raise SetupError(
-        f"On the mesh {format_mesh(mesh.shape)} the weights take {held(packing) / 2**30:.1f} GiB of the "
-        f"{room / 2**30:.1f} GiB that {'a device' if free else 'this host'} has. "
-        + (f"It would fit {', or '.join(ways)}. " if ways else "")
-        + "`qwen3vl plan` gives the context on each slice."
-        + (" It assumes XLA_PYTHON_CLIENT_MEM_FRACTION=0.92." if mesh.devices.flat[0].platform == "gpu" else "")
-    )
-
-
-def _free_bytes(mesh: Mesh) -> int | None:
-    """On the fullest device of any host. None on a CPU."""
-    stats = [device.memory_stats() or {} for device in mesh.local_devices]
-    if mesh.devices.flat[0].platform == "cpu" or not all("bytes_limit" in each for each in stats):
-        return None
-    return least(mesh, [min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) >> 20])[0] << 20
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Float, Int32
 
 from qwen3vl_jax.engine.batches import EncodeBatch, ForwardBatch, HistoryBatch, SampleBatch
-from qwen3vl_jax.engine.packing import Packing, shardings
+from qwen3vl_jax.engine.packing import Packing
 from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.sampling import IN_REPLY, Sampled, sample
 from qwen3vl_jax.engine.sizes import Sizes
@@ -26,7 +26,7 @@ from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.model.decoder import Tokens
 from qwen3vl_jax.model.layers import Params
 from qwen3vl_jax.model.qwen3vl import take_features
-from qwen3vl_jax.sharding import constrain, on_mesh
+from qwen3vl_jax.sharding import constrain, on_mesh, shardings
 
 
 class State(struct.PyTreeNode):

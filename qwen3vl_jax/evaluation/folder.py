@@ -20,7 +20,7 @@ from etils.epath import Path
 
 from qwen3vl_jax.errors import InputError, SetupError
 from qwen3vl_jax.evaluation.index import Index
-from qwen3vl_jax.evaluation.rows import matching
+from qwen3vl_jax.files import matching, open_data
 
 FORMAT_VERSION = 1
 
@@ -150,12 +150,9 @@ def _indexed(records: Iterator[Record]) -> Index:
     return index
 
 
-def _lines(file: Path) -> Iterator[Any]:
-    try:
-        with file.open("rb") as stream:
-            yield from stream
-    except OSError as error:
-        raise SetupError(f"Cannot read {file}: {error.strerror or error}.") from None
+def _lines(file: Path) -> Iterator[bytes]:
+    with open_data(file) as stream:
+        yield from iter(stream.readline, b"")
 
 
 def _read_json(file: Path) -> Record:

@@ -10,8 +10,11 @@ import jax
 from jax.sharding import Mesh
 
 from qwen3vl_jax.api import load
-from qwen3vl_jax.checkpoint.folder import open_weights
-from qwen3vl_jax.checkpoint.hub import is_hub_id, locate
+from qwen3vl_jax.checkpoint.folder import fp8_block, open_weights
+from qwen3vl_jax.checkpoint.hub import Source
+from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.memory import device_memory, require_room_for_weights
+from qwen3vl_jax.engine.packing import Packing
 from qwen3vl_jax.engine.quantisation import Quantisation, fp8_block_of
 from qwen3vl_jax.engine.setup import choose_dtype
 from qwen3vl_jax.engine.sizes import Limits
@@ -21,9 +24,9 @@ from qwen3vl_jax.evaluation.folder import Record, RunFolder, differences, new_na
 from qwen3vl_jax.evaluation.peers import Peers
 from qwen3vl_jax.evaluation.predict import predict, run_replicas, share
 from qwen3vl_jax.evaluation.progress import Progress
-from qwen3vl_jax.evaluation.replicas import device_memory, replica_meshes
+from qwen3vl_jax.evaluation.replicas import Needs, replica_meshes
 from qwen3vl_jax.evaluation.sample import Sample
-from qwen3vl_jax.evaluation.settings import budgeted, fingerprint, given, official_sampling, versions
+from qwen3vl_jax.evaluation.settings import fingerprint, given, official_sampling, versions
 from qwen3vl_jax.processing import MediaOptions, Processor
 from qwen3vl_jax.sharding import format_mesh
 
@@ -57,15 +60,15 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     for sample in dataset.checked():
         total, left = total + 1, left + is_left(sample)
 
-    path = locate(choices.model, choices.revision)
-    weights = open_weights(path)
-    processor = budgeted(Processor.from_folder(path), dataset.task.media, choices.media)
+    source = Source.find(choices.model, choices.revision)
+    processor = Processor.from_folder(source.folder).with_defaults(dataset.task.media).with_defaults(choices.media)
     sampling = replace(official_sampling(processor), **choices.sampling)
-    quantisation = Quantisation.choose(choices.quantize, fp8_block_of(weights))
-    needs = choices.dtype, choices.limits, processor.max_image_tokens, memory, quantisation
-    meshes = replica_meshes(weights.config, jax.devices(), choices.mesh, *needs)
-    own = [mesh for mesh in meshes if mesh.local_devices]
-    dtype = str(choose_dtype(choices.dtype, weights.config, own[0], choices.kernels))
+    if source.commit:
+        # What cannot work is refused before the weights are downloaded.
+        _place(choices, processor.config, fp8_block(source.folder / "config.json"), processor, memory)
+    weights = open_weights(path := source.fetch_weights())
+    meshes, packing = _place(choices, weights.config, fp8_block_of(weights), processor, memory)
+    own, dtype, quantisation = [mesh for mesh in meshes if mesh.local_devices], str(packing.dtype), packing.quantisation
     settings = {
         "task": dataset.task.name,
         "data_sha256": dataset.digest,
@@ -88,8 +91,7 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     attempt: Record = {
         "name": new_name(),
         "model": choices.model,
-        # The hub's cache names a model's folder after its commit.
-        "revision": path.name if is_hub_id(choices.model) else None,
+        "revision": source.commit,
         "data": dataset.pattern,
         "hosts": peers.count,
         "device": own[0].devices.flat[0].device_kind,
@@ -120,6 +122,19 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     if peers.index == 0:
         folder.write_json(f"attempts/{attempt['name']}.json", attempt)
         progress.show(left, last=True)
+
+
+def _place(
+    choices: Choices, config: Config, fp8_block: int | None, processor: Processor, memory: int
+) -> tuple[list[Mesh], Packing]:
+    """Every host's replicas, and how this host's first one holds the weights."""
+    quantisation = Quantisation.choose(choices.quantize, fp8_block)
+    needs = Needs(config, choices.dtype, choices.limits, processor.max_image_tokens, quantisation)
+    meshes = replica_meshes(needs, jax.devices(), choices.mesh, memory)
+    own = next(mesh for mesh in meshes if mesh.local_devices)
+    packing = Packing(config, own, choose_dtype(choices.dtype, config, own, choices.kernels), None, quantisation)
+    require_room_for_weights(packing)
+    return meshes, packing
 
 
 def _agree(peers: Peers, view: Record) -> None:

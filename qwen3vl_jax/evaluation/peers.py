@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import jax
 from jax._src.distributed import global_state  # JAX has no public way to the store.
 
-from qwen3vl_jax.errors import Qwen3VLError, SetupError
+from qwen3vl_jax.errors import Qwen3VLError
 
 BEAT_SECONDS = 0.5
 RESUME = "What was finished is saved. Run the same command again to resume."
@@ -53,10 +53,7 @@ class Peers:
     def __enter__(self) -> "Peers":
         if self._client:
             self._watcher.start()
-        elif jax.process_count() > 1:
-            raise SetupError("This TPU slice has several hosts. Run the command on each, with --coordinator auto.")
         if threading.current_thread() is threading.main_thread():
-            # After jax.distributed, whose own handler swallows SIGTERM.
             self._handlers = {number: signal.signal(number, _raise) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 

@@ -10,9 +10,11 @@ from typing import Any
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.answers import NUMBER
 from qwen3vl_jax.evaluation.rows import Row
-from qwen3vl_jax.evaluation.sample import Sample, answers, labels, options, pictures, question, user_message
+from qwen3vl_jax.evaluation.sample import Sample, answers, labels, options, pictures, question
 from qwen3vl_jax.processing.image import read_pages
-from qwen3vl_jax.processing.messages import Message, media_beside, normalise, refuse_unshown_media
+from qwen3vl_jax.processing.messages import Message, media_beside, normalise, refuse_unshown_media, user_turn
+
+LOCATE = 'Locate every object that matches the description "{}" in the image. Report bbox coordinates in JSON format.'
 
 
 def multiple_choice(row: Row) -> Iterator[Sample]:
@@ -96,9 +98,7 @@ def refcoco(row: Row) -> Iterator[Sample]:
     """The answer is the box in thousandths of the picture, as the model gives it."""
 
     def sample(phrase: str, box: list[float], **more: Any) -> Sample:
-        prompt = f'Locate every object that matches the description "{phrase}" in the image. '
-        prompt += "Report bbox coordinates in JSON format."
-        return Sample(row, prompt, (str(box),) if box else (), labels=labels(row), **more)
+        return Sample(row, LOCATE.format(phrase), (str(box),) if box else (), labels=labels(row), **more)
 
     if row.get("bbox") is not None and isinstance(row.get("answer"), list):
         # The hub's copy: a corner and a size in pixels, and several phrases, each of which is a sample.
@@ -154,7 +154,7 @@ def video_mme(row: Row) -> Iterator[Sample]:
         for folder in (row.file.parent, row.file.parent.parent):
             for place in filter(None, places):
                 if (folder / place.removeprefix("./")).exists():
-                    return user_message([{"type": "video", "video": str(folder / place.removeprefix("./"))}], prompt)
+                    return user_turn(prompt, videos=[str(folder / place.removeprefix("./"))])
         raise InputError(f"{name}.mp4 is missing. Put it in {row.file.parent / 'videos'}.")
 
     found = labels(row, "duration", "task_type", category=row.text("domain"))

@@ -1,10 +1,10 @@
 """Divides the devices among replicas of the model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
@@ -12,10 +12,9 @@ from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.packing import Packing
 from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.replicas import place_replicas
-from qwen3vl_jax.engine.setup import device_bytes, host_memory
 from qwen3vl_jax.engine.sizes import Limits, fit_sizes
 from qwen3vl_jax.errors import SetupError
-from qwen3vl_jax.sharding import check_mesh, make_mesh, mesh_shapes, parse_mesh
+from qwen3vl_jax.sharding import check_mesh, device_bytes, make_mesh, mesh_shapes, parse_mesh
 
 WANTED_CONTEXT = 2**16
 """Without --max-model-len, a replica must have room for this: the longest official reply and a video before it."""
@@ -23,50 +22,40 @@ WANTED_CACHE = 2**17
 """A host is split into smaller replicas only while each keeps this many tokens: a few dozen pictures in flight."""
 
 
-def device_memory() -> int:
-    device = jax.local_devices()[0]
-    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+@dataclass(frozen=True)
+class Needs:
+    """What decides how much memory a replica takes."""
+
+    config: Config
+    dtype: str
+    limits: Limits
+    block_tokens: int
+    quantisation: Quantisation | None = None
 
 
-def replica_meshes(
-    config: Config,
-    devices: Sequence[Any],
-    mesh: str | None,
-    dtype: str,
-    limits: Limits,
-    block_tokens: int,
-    memory: int,
-    quantisation: Quantisation | None = None,
-) -> list[Mesh]:
+def replica_meshes(needs: Needs, devices: Sequence[Any], mesh: str | None, memory: int) -> list[Mesh]:
     """Every host's replicas. `memory` is that of the smallest device, so that all hosts come to the same result."""
     ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
     hosts = [list(own) for _, own in groupby(ordered, key=lambda device: device.process_index)]
-    needs = dtype, limits, block_tokens, memory, quantisation
-    shape = parse_mesh(mesh) if mesh else _default_shape(config, hosts, *needs)
-    check_mesh(config, shape, len(devices))
+    shape = parse_mesh(mesh) if mesh else _default_shape(needs, hosts, memory)
+    check_mesh(needs.config, shape, len(devices))
     return [make_mesh({**shape, "data": 1}, own) for own in place_replicas(shape, hosts)]
 
 
-def _default_shape(
-    config: Config,
-    hosts: list[list[Any]],
-    dtype: str,
-    limits: Limits,
-    block_tokens: int,
-    memory: int,
-    quantisation: Quantisation | None,
-) -> dict[str, int]:
+def _default_shape(needs: Needs, hosts: list[list[Any]], memory: int) -> dict[str, int]:
     """The smallest replicas that fit inside a host, since they talk least. Else one over all hosts."""
+    config, limits = needs.config, needs.limits
     local, platform = min(map(len, hosts)), hosts[0][0].platform
-    kind = jnp.dtype(jnp.float32 if dtype == "float32" else jnp.bfloat16)
+    kind = jnp.dtype(jnp.float32 if needs.dtype == "float32" else jnp.bfloat16)
     wanted = limits.max_model_len or min(limits.kv_cache_tokens or WANTED_CONTEXT, config.text.max_positions)
     roomy = limits.kv_cache_tokens or min(WANTED_CACHE, limits.max_num_seqs * wanted)
 
     def fits(shape: Mapping[str, int], cache: int) -> bool:
         mesh = make_mesh(shape, [device for own in hosts for device in own])
-        free = memory - device_bytes(Packing(config, mesh, kind, scan_layers=True, quantisation=quantisation).shapes)
+        packing = Packing(config, mesh, kind, scan_layers=True, quantisation=needs.quantisation)
+        free = memory - device_bytes(packing.shapes)
         try:
-            sizes = fit_sizes(config, limits, shape, kind.itemsize, platform, free, block_tokens)
+            sizes = fit_sizes(config, limits, shape, kind.itemsize, platform, free, needs.block_tokens)
         except SetupError:
             return False
         return sizes.max_model_len >= wanted and sizes.kv_cache_tokens >= cache

@@ -2,7 +2,6 @@
 
 import ast
 import csv
-import glob
 import re
 import threading
 from collections.abc import Iterator, Mapping
@@ -17,7 +16,7 @@ from pyarrow import parquet
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.index import Index
-from qwen3vl_jax.processing.lines import json_row, open_data, text_lines
+from qwen3vl_jax.files import json_row, matching, open_data, text_lines
 
 LONGEST_REFERENCE = 64
 """In VLMEvalKit's files, an `image` cell no longer than this is the index of the row that holds the picture."""
@@ -159,14 +158,6 @@ def find_tables(pattern: str) -> list[Table]:
     if not (files := matching(root, "/".join(path.parts[len(root.parts) :]))):
         raise InputError(f"No file matches {pattern}. Check the path.")
     return [Table(file) for file in files]
-
-
-def matching(folder: Path, pattern: str) -> list[Path]:
-    """A bucket's `glob` asks the store each time, while `iterdir` may answer from before another host wrote."""
-    try:
-        return sorted(Path(glob.escape(str(folder))).glob(pattern))
-    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
-        raise InputError(f"Cannot list {folder / pattern} ({error}). Check the path and your access.") from None
 
 
 @lru_cache(1024)

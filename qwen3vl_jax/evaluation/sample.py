@@ -10,7 +10,7 @@ from typing import Any
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.rows import Row
-from qwen3vl_jax.processing.messages import Message, beside
+from qwen3vl_jax.processing.messages import Message, beside, user_turn
 
 PICTURE_COLUMNS = ("decoded_image", "image", "images", "image_1", "image_path")
 
@@ -39,11 +39,7 @@ class Sample:
             raise InputError(self.fault)
         if self.chat:
             return self.chat()
-        return user_message([{"type": "image", "image": each} for each in pictures(self.row)], self.prompt)
-
-
-def user_message(media: list[dict[str, Any]], text: str) -> list[Message]:
-    return [{"role": "user", "content": [*media, {"type": "text", "text": text}]}]
+        return user_turn(self.prompt, pictures(self.row))
 
 
 def pictures(row: Row) -> list[Any]:

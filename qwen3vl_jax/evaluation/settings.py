@@ -14,9 +14,9 @@ import numpy as np
 from etils.epath import Path
 
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
-from qwen3vl_jax.checkpoint.stored import Weights
-from qwen3vl_jax.config import read_json
+from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.engine.request import Sampling
+from qwen3vl_jax.files import read_json
 from qwen3vl_jax.processing import MediaOptions, Processor, ReplyStream
 
 _COMMON = Sampling(top_k=20, repetition_penalty=1.0, frequency_penalty=0.0)
@@ -36,15 +36,7 @@ def for_sample(sampling: Sampling, name: str | int) -> Sampling:
     return replace(sampling, seed=int.from_bytes(digest[:8]))
 
 
-def budgeted(processor: Processor, *budgets: MediaOptions) -> Processor:
-    """With these as its defaults. The engine sizes its vision buckets and working memory from them."""
-    options = processor.settings.options
-    for budget in budgets:
-        options = options.overridden_by(budget)
-    return Processor(processor.config, processor.tokenizer, replace(processor.settings, options=options))
-
-
-def fingerprint(folder: Path, weights: Weights, processor: Processor) -> str:
+def fingerprint(folder: Path, weights: StoredWeights, processor: Processor) -> str:
     """Tells models apart wherever they lie, by their config, their template and a row of up to 256 tensors."""
 
     def row(parameter: Parameter) -> bytes:

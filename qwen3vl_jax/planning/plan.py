@@ -1,17 +1,15 @@
 """A model on a slice, sized by the engine's own rules, and if asked compiled by the real compiler."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.config import Config
+from qwen3vl_jax.engine.memory import decode_bytes
 from qwen3vl_jax.engine.packing import Packing
-from qwen3vl_jax.engine.quantisation import Quantisation, is_quantised
-from qwen3vl_jax.engine.setup import device_bytes
+from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.sizes import Limits, Sizes, cache_bytes_per_token, fit_sizes
 from qwen3vl_jax.engine.steps import Steps
 from qwen3vl_jax.errors import SetupError
@@ -21,7 +19,7 @@ from qwen3vl_jax.planning.slices import Slice
 from qwen3vl_jax.planning.topology import h100_devices, tpu_devices
 from qwen3vl_jax.processing.settings import RELEASED_OPTIONS
 from qwen3vl_jax.processing.sizing import largest_block
-from qwen3vl_jax.sharding import abstract_replica, check_mesh, make_mesh, mesh_shapes, on_mesh
+from qwen3vl_jax.sharding import abstract_mesh, check_mesh, device_bytes, make_mesh, mesh_shapes
 
 
 @dataclass(frozen=True)
@@ -73,9 +71,8 @@ def make_plan(
     dtype, chip = jnp.dtype(dtype), slice.chip
     mesh = mesh or mesh_shapes(config, slice.devices)[0]
     check_mesh(config, mesh, slice.devices)
-    replica = abstract_replica(mesh)
-    weights = device_bytes(Packing(config, replica, dtype, scan_layers=True, quantisation=quantisation).shapes)
-    read = decode_bytes(config, replica, dtype, bool(quantisation))
+    packing = Packing(config, abstract_mesh(mesh | {"data": 1}), dtype, scan_layers=True, quantisation=quantisation)
+    weights, read = device_bytes(packing.shapes), decode_bytes(packing)
     plan = Plan(config, slice, mesh, dtype, weights, read, sizes=None, quantisation=quantisation)
     if weights >= chip.memory:
         return replace(
@@ -89,19 +86,6 @@ def make_plan(
     return replace(plan, sizes=sizes)
 
 
-def decode_bytes(config: Config, mesh: Any, dtype: Any, eight_bit: bool) -> int:
-    """The decoder's weights and the head, scales aside; of the experts, a device's share of the chosen ones."""
-    total, experts = 0, config.text.experts
-    for each in parameters(config):
-        if each.path[0] == "visual" or ("embed_tokens" in each.path and not config.text.tie_embeddings):
-            continue
-        shape = list(on_mesh(mesh, each.axes, each.shape, dtype).sharding.shard_shape(each.shape))
-        if experts and "experts" in each.axes:
-            shape[0] = math.ceil(shape[0] * experts.per_token / experts.count)
-        total += math.prod(shape) * (1 if eight_bit and is_quantised(each.path) else jnp.dtype(dtype).itemsize)
-    return total
-
-
 def planned_steps(plan: Plan) -> Steps:
     """The steps that an engine would run on the slice, on devices that exist only for the compiler."""
     assert plan.sizes is not None
@@ -113,7 +97,8 @@ def planned_steps(plan: Plan) -> Steps:
     else:
         raise SetupError("--compile needs a TPU slice or H100s.")
     mesh = make_mesh({**plan.mesh, "data": 1}, devices)
-    model = Qwen3VL(plan.config, plan.dtype, choose_kernels("auto", plan.config, mesh, plan.dtype))
+    block = plan.quantisation.block if plan.quantisation else None
+    model = Qwen3VL(plan.config, plan.dtype, choose_kernels("auto", plan.config, mesh, plan.dtype, block))
     return Steps(model, Packing(plan.config, mesh, plan.dtype, quantisation=plan.quantisation), plan.sizes)
 
 

@@ -6,6 +6,7 @@ import jax
 from jax.experimental import topologies
 
 from qwen3vl_jax.errors import SetupError, how_to_install
+from qwen3vl_jax.planning.slices import CHIPS
 
 _H100 = """
 gpu_device_info {
@@ -14,7 +15,7 @@ gpu_device_info {
   core_count: 132 fpus_per_core: 128 registers_per_core_limit: 65536 registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
-  device_memory_size: 84978434048 cuda_compute_capability { major: 9 }
+  device_memory_size: MEMORY cuda_compute_capability { major: 9 }
 }
 platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description_str: "NVIDIA H100 80GB HBM3"
 """
@@ -25,13 +26,18 @@ def tpu_devices(name: str) -> list[jax.Device]:
     # Otherwise libtpu asks the cloud's metadata server about this machine, and takes a lock that admits one process.
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+    # It logs errors if it is told of no local slice, though that has no bearing on what it compiles for.
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-4")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     # A rented v4 joins a chip's two cores into one device. The compiler does so only when told.
     return _devices("tpu", name, "tpu", **{"chip_config_name": "megacore"} if name.startswith("v4") else {})
 
 
 def h100_devices(count: int = 1) -> list[jax.Device]:
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # There need be no driver.
-    return _devices("cuda12", "h100", "cuda", topology=f"1x1x{count}", target_config=_H100)
+    # On a card the compiler is told how much jax has taken. Without one it assumes 80% of the memory.
+    config = _H100.replace("MEMORY", str(int(CHIPS["h100"].memory / 0.8)))
+    return _devices("cuda12", "h100", "cuda", topology=f"1x1x{count}", target_config=config)
 
 
 def _devices(extra: str, name: str, platform: str, **options: str) -> list[jax.Device]:

@@ -11,10 +11,11 @@ from PIL import Image
 
 from qwen3vl_jax.config import VisionConfig
 from qwen3vl_jax.errors import InputError, SetupError
-from qwen3vl_jax.processing.image import Picture, read_pages
+from qwen3vl_jax.processing.image import read_pages
 from qwen3vl_jax.processing.messages import MediaPart
 from qwen3vl_jax.processing.options import Kind, MediaOptions
 from qwen3vl_jax.processing.patches import to_patches
+from qwen3vl_jax.processing.picture import Picture
 from qwen3vl_jax.processing.prompt import MediaItem
 from qwen3vl_jax.processing.sampling import block_times, check_frames, sample_frames
 from qwen3vl_jax.processing.sizing import image_grid, video_grid

@@ -10,8 +10,8 @@ from typing import Any
 
 from etils.epath import Path
 
-from qwen3vl_jax.config import load_json
 from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.files import load_json
 from qwen3vl_jax.processing.options import Kind, MediaOptions
 from qwen3vl_jax.processing.sources import describe, named
 
@@ -39,6 +39,13 @@ class MediaPart:
     @property
     def is_frame_list(self) -> bool:
         return isinstance(self.source, list | tuple) or hasattr(self.source, "__array__")
+
+
+def user_turn(text: str, images: Sequence = (), videos: Sequence = ()) -> list[Message]:
+    parts = []
+    for kind, sources in (("image", images), ("video", videos)):
+        parts += [{"type": kind, kind: each} for each in (sources if isinstance(sources, list | tuple) else [sources])]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
 
 def normalise(messages: Sequence[Any]) -> tuple[list[Message], list[MediaPart]]:

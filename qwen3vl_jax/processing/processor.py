@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from etils.epath import Path
 from jaxtyping import Float32, Int32
 
 from qwen3vl_jax.config import Config
-from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.errors import CheckpointError, InputError, PromptTooLongError
 from qwen3vl_jax.processing.media import MediaPlan, load_media, plan_media
 from qwen3vl_jax.processing.messages import MediaPart, media_part, normalise
 from qwen3vl_jax.processing.options import Kind, MediaOptions
@@ -46,6 +47,11 @@ class Processor:
             return Processor(config, tokenizer, settings)
         except CheckpointError as error:
             raise CheckpointError(f"{folder}: {error}") from None
+
+    def with_defaults(self, options: MediaOptions) -> "Processor":
+        """These budgets override the checkpoint's. An engine sizes its vision buckets from its processor's."""
+        settings = replace(self.settings, options=self.settings.options.overridden_by(options))
+        return Processor(self.config, self.tokenizer, settings)
 
     @property
     def max_image_tokens(self) -> int:
@@ -157,7 +163,7 @@ class Processor:
         for count in itertools.accumulate(len(self.tokenizer.encode_plain(each)) for each in slices):
             # With room for the words that the cuts went through.
             if count > 1.01 * max_tokens + 64:
-                raise InputError(f"The prompt has more tokens than the {max_tokens} that fit. Shorten it.")
+                raise PromptTooLongError(f"The prompt has more tokens than the {max_tokens} that fit. Shorten it.")
 
     def _plan(
         self, parts: list[MediaPart], options: MediaOptions | None, fetch: Fetch | None, max_tokens: int
@@ -168,7 +174,7 @@ class Processor:
             items.append(plan_media(part, options, self.config.vision, fetch))
             tokens += self._item_tokens(items[-1])
             if tokens > max_tokens and len(items) < len(parts):
-                raise InputError(
+                raise PromptTooLongError(
                     f"The first {len(items)} of the prompt's {len(parts)} pictures and clips take {tokens} tokens, "
                     f"but at most {max_tokens} fit. Send fewer, or lower max_pixels or fps."
                 )
@@ -213,7 +219,7 @@ class Processor:
         if len(ids) > max_tokens:
             vision = sum(map(self._item_tokens, items))
             advice = f"{vision} are pictures and clips: lower max_pixels or fps." if plans else "Shorten it."
-            raise InputError(f"The prompt has {len(ids)} tokens, but at most {max_tokens} fit. {advice}")
+            raise PromptTooLongError(f"The prompt has {len(ids)} tokens, but at most {max_tokens} fit. {advice}")
         grids = {kind: [plan.grid_thw for plan in plans if plan.kind == kind] for kind in self._pads}
         spans = {}
         for kind, pad in self._pads.items():

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from etils.epath import Path
 
-from qwen3vl_jax.config import VisionConfig, read_json, read_text
+from qwen3vl_jax.config import VisionConfig
 from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.files import read_json, read_text
 from qwen3vl_jax.processing.options import Kind, MediaOptions
 
 RELEASED_OPTIONS = MediaOptions(

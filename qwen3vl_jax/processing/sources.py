@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 from etils import epath
 
 from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.files import open_data
 from qwen3vl_jax.processing import limits
-from qwen3vl_jax.processing.lines import open_data
 
 Fetch = Callable[[str], bytes | str | os.PathLike[str]]
 """Turns a path or URL into the file's bytes or a local path, or raises InputError."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import tokenizers
 from etils.epath import Path
 
-from qwen3vl_jax.config import read_text
 from qwen3vl_jax.errors import CheckpointError, InputError
+from qwen3vl_jax.files import read_text
 
 # Put inside a marker, this keeps it from matching. It is half a surrogate pair, so no valid text holds it.
 _BREAK = "\ud800"

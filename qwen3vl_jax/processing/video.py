@@ -18,7 +18,8 @@ from PIL import Image
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.processing import limits
-from qwen3vl_jax.processing.image import HEIF_BRANDS, check_pixels, load_image
+from qwen3vl_jax.processing.image import HEIF_BRANDS, load_image
+from qwen3vl_jax.processing.picture import check_pixels
 from qwen3vl_jax.processing.sources import File
 
 # These containers store when each packet is shown, so their frames can be listed without decoding them.

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from qwen3vl_jax.errors import Qwen3VLError
+from qwen3vl_jax.errors import PromptTooLongError, Qwen3VLError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -21,6 +21,9 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body. Of a fault of our own, the client learns nothing."""
     if isinstance(error, RequestError):
         known = error
+    elif isinstance(error, PromptTooLongError):
+        # Clients that shorten a chat and try again go by this code.
+        known = RequestError(400, str(error), "context_length_exceeded")
     elif isinstance(error, Qwen3VLError):
         known = RequestError(400, str(error))
     elif isinstance(error, HTTPException):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ import numpy as np
 
 from qwen3vl_jax.api import Model
 from qwen3vl_jax.engine.request import Sampling
-from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.errors import InputError, PromptTooLongError
 from qwen3vl_jax.processing import Fetch, MediaOptions, Prompt, ReplyStream
 from qwen3vl_jax.processing.messages import normalise
 from qwen3vl_jax.serving.downloads import Downloader
@@ -73,9 +73,7 @@ class Intake:
         body = read_body(data, ChatBody, self._max_text)
         turns, parts = normalise(body.messages) if body.messages or not body.prompt_token_ids else ([], [])
         self._check_text([turns, body.tools, body.chat_template_kwargs, body.response_format.definition])
-        for kind, count in Counter(part.kind for part in parts).items():
-            if count > (limit := self._policy.max_counts.get(kind, count)):
-                raise InputError(f"The prompt has {count} {kind}s, but --limit-mm-per-prompt allows {limit}.")
+        self._check_counts(part.kind for part in parts)
         sources = [each for part in parts for each in (part.source if part.is_frame_list else [part.source])]
         return _Chat(
             body,
@@ -99,6 +97,8 @@ class Intake:
                 template_kwargs=body.chat_template_kwargs,
                 **common,
             )
+        # Again, now that a document has become its pages.
+        self._check_counts(item.kind for item in prompt.media)
         return self._job(body, prompt, chat.sampling, chat.shape)
 
     def _completion_jobs(self, data: bytes) -> tuple[CompletionBody, list[Job]]:
@@ -141,10 +141,15 @@ class Intake:
         token_ids = np.concatenate([prompt.token_ids, np.array(ids, np.int32)])
         return Prompt(token_ids, np.concatenate([prompt.positions, positions], axis=1), prompt.media)
 
+    def _check_counts(self, kinds: Iterable[str]) -> None:
+        for kind, count in Counter(kinds).items():
+            if count > (limit := self._policy.max_counts.get(kind, count)):
+                raise InputError(f"The prompt has {count} {kind}s, but --limit-mm-per-prompt allows {limit}.")
+
     def _check_text(self, value: Any) -> None:
         """To count the tokens of a body's worth of text would take minutes and gigabytes."""
         if (size := len(json.dumps(value, ensure_ascii=False))) > self._max_text:
-            raise InputError(
+            raise PromptTooLongError(
                 f"The prompt has {size:,} characters, but at most {self._max_text:,} are read for a context of "
                 f"{self.max_model_len} tokens. Shorten it."
             )

@@ -11,8 +11,8 @@ from etils.epath import Path
 from jaxtyping import Bool
 
 from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.files import in_lower_case, json_row, open_data, text_lines
 from qwen3vl_jax.processing import MediaOptions, Processor, Prompt, Tokenizer
-from qwen3vl_jax.processing.lines import json_row, open_data, text_lines
 from qwen3vl_jax.processing.messages import media_beside, normalise, refuse_unshown_media
 from qwen3vl_jax.processing.sources import named
 
@@ -29,12 +29,8 @@ class Conversations:
     """Every row's form is checked at once. Only where each begins is kept, and media is read when it is asked for."""
 
     def __init__(self, path: str, processor: Processor, options: MediaOptions | None, max_tokens: int) -> None:
-        self.path, self._processor, self._options, self._max_tokens = (
-            Path(path).expanduser(),
-            processor,
-            options,
-            max_tokens,
-        )
+        self.path = Path(path).expanduser()
+        self._processor, self._options, self._max_tokens = processor, options, max_tokens
         self._rows: list[tuple[int, int]] = []
         digest, offset = hashlib.sha256(), 0
         with open_data(self.path) as file:
@@ -93,7 +89,7 @@ def _from_conversations(row: dict[str, Any]) -> list[Any]:
     unused = {kind: list(media) if isinstance(media, list) else [media] for kind, media in given.items()}
     messages = []
     for raw in row["conversations"] if isinstance(row["conversations"], list) else [None]:
-        turn = {key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else {}
+        turn = in_lower_case(raw) if isinstance(raw, dict) else {}
         if not all(isinstance(turn.get(key), str) for key in ("from", "value")):
             raise InputError('"conversations" must list turns that each have "from" and "value".')
         speaker, parts = turn["from"].strip().lower(), []

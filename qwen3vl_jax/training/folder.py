@@ -1,20 +1,19 @@
 """A run's folder: what was asked in run.json, and the latest Orbax checkpoints of what has been learnt."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
-from etils.epath import Path
 from jax.experimental import multihost_utils
 
 from qwen3vl_jax.checkpoint import convert
-from qwen3vl_jax.checkpoint.hub import is_remote
 from qwen3vl_jax.checkpoint.names import Parameter
-from qwen3vl_jax.checkpoint.stored import Stored, StoredWeights, whole
-from qwen3vl_jax.config import read_json
+from qwen3vl_jax.checkpoint.stored import Region, Stored, StoredWeights
 from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.files import absolute, read_json
 from qwen3vl_jax.sharding import make_mesh, on_mesh
 from qwen3vl_jax.training.trainer import Trainer
 from qwen3vl_jax.training.weights import Flat, tuned_value
@@ -25,8 +24,7 @@ RUN = "run.json"
 
 class RunFolder:
     def __init__(self, folder: str) -> None:
-        path = Path(folder).expanduser()
-        self.path = path if is_remote(path) else path.resolve()
+        self.path = absolute(folder)
 
     def settings(self) -> dict[str, Any]:
         settings = read_json(self.path / RUN)
@@ -71,7 +69,7 @@ class RunFolder:
 
         def tuned(base: StoredWeights) -> StoredWeights:
             scale = settings["lora_scale"]
-            return replace(base, stored={each: Stored(_Tuned(each, base, trained, scale)) for each in base.stored})  # type: ignore[arg-type]
+            return replace(base, stored={each: Stored(_Tuned(each, base, trained, scale)) for each in base.stored})
 
         options |= {"revision": settings["revision"], "dtype": options.get("dtype") or settings["dtype"]}
         convert.export(settings["model"], destination, changes=(f"{self.path} at step {step}", tuned), **options)
@@ -95,12 +93,19 @@ def restore(checkpoints: ocp.CheckpointManager, trainer: Trainer) -> int:
     return step
 
 
+@dataclass(frozen=True)
 class _Tuned:
-    """A tensor that is worked out when it is read."""
+    """A tensor that is worked out as it is read."""
 
-    def __init__(self, parameter: Parameter, base: StoredWeights, trained: Flat, scale: float) -> None:
-        self.shape = parameter.shape
-        self._value = lambda: tuned_value(parameter, trained, lambda: base.read(parameter, whole(self.shape)), scale)
+    parameter: Parameter
+    base: StoredWeights
+    trained: Flat
+    scale: float
+    dtype = np.dtype(np.float32)
 
-    def __getitem__(self, region: tuple[slice, ...]) -> Any:
-        return self._value()[region]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parameter.shape
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        return np.asarray(tuned_value(self.parameter, region, self.trained, self.base.read, self.scale), self.dtype)

@@ -12,17 +12,16 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from qwen3vl_jax.checkpoint.load import Loader
-from qwen3vl_jax.checkpoint.names import parameters
-from qwen3vl_jax.engine.packing import shardings, zeros
+from qwen3vl_jax.checkpoint.names import Parameter, parameters
+from qwen3vl_jax.checkpoint.stored import Region, whole
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.kernels.backend import SEQUENCES
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.model.layers import Params
-from qwen3vl_jax.sharding import constrain, join_shards, on_mesh
+from qwen3vl_jax.sharding import constrain, join_shards, on_mesh, shardings, zeros
 from qwen3vl_jax.training.batches import Batch, pack
 from qwen3vl_jax.training.data import Example
-from qwen3vl_jax.training.weights import Flat, Layout, place_of, tuned_value
+from qwen3vl_jax.training.weights import Flat, Layout, Reader, place_of, tuned_value
 
 LOGIT_ROWS = 256
 """How many of a shard's tokens have their logits held at once."""
@@ -71,7 +70,7 @@ class Trainer:
         )
         self._evaluate = jax.jit(self._loss, out_shardings=replicated)
 
-    def load(self, read: Loader, seed: int = 0) -> None:
+    def load(self, read: Reader, seed: int = 0) -> None:
         self.trained, self.frozen = self.layout.load(read, seed)
         self.moments, self._cleared = zeros((self.moment_shapes, self.layout.shapes[0]))
 
@@ -97,11 +96,15 @@ class Trainer:
 
     def params(self) -> Params:
         """The public tree, LoRA merged, as `Engine.update_weights` takes it."""
-        flat = {}
-        for each in parameters(self.layout.config):
-            key, index = place_of(each)
-            base = lambda key=key, index=index: self.frozen[key][index]  # noqa: E731
-            flat[each.path] = tuned_value(each, self.trained, base, self.layout.lora_scale)
+
+        def base(parameter: Parameter, _: Region) -> Array:
+            key, index = place_of(parameter)
+            return self.frozen[key][index]
+
+        flat = {
+            each.path: tuned_value(each, whole(each.shape), self.trained, base, self.layout.lora_scale)
+            for each in parameters(self.layout.config)
+        }
         return traverse_util.unflatten_dict(flat)
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:

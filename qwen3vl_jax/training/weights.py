@@ -5,7 +5,7 @@ They are flat dictionaries. A key is a parameter's path without its layer number
 
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,14 +16,16 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from qwen3vl_jax.checkpoint.load import Loader
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
+from qwen3vl_jax.checkpoint.stored import Region
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.model.layers import LowRank, Params
 from qwen3vl_jax.sharding import on_mesh
 
 Flat = dict[str, Any]
+Reader = Callable[[Parameter], jax.Array]
+"""Gives a parameter of the base model in float32."""
 PARTS = ("vision", "mergers", "decoder")
 
 
@@ -34,15 +36,16 @@ def place_of(parameter: Parameter) -> tuple[str, tuple[int, ...]]:
     return (match[1] + match[3], (int(match[2]),)) if match else (path, ())
 
 
-def tuned_value(parameter: Parameter, trained: Flat, base: Any, scale: float) -> Any:
-    """A parameter as it now is, LoRA merged. `base()` gives the checkpoint's value. numpy arrays will do as well."""
+def tuned_value(parameter: Parameter, region: Region, trained: Flat, base: Callable, scale: float) -> Any:
+    """Part of a parameter as it now is, LoRA merged. `base` reads the checkpoint. numpy arrays will do as well."""
     key, index = place_of(parameter)
     if key in trained:
-        return trained[key][index]
+        return trained[key][*index, *region]
     if f"{key}-a" not in trained:
-        return base()
+        return base(parameter, region)
+    a, b = trained[f"{key}-a"][*index, :, region[-1]], trained[f"{key}-b"][*index, *region[:-1]]
     with jax.default_matmul_precision("highest"):
-        return base().astype(np.float32) + scale * trained[f"{key}-b"][index] @ trained[f"{key}-a"][index]
+        return base(parameter, region).astype(np.float32) + scale * b @ a
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,8 @@ class Layout:
                 trained[f"{key}-b"] = self._shape((*dims[:-1], (None, self.lora_rank)), jnp.float32)
         return trained, frozen
 
-    def load(self, read: Loader, seed: int) -> tuple[Flat, Flat]:
-        """`read` gives float32. A LoRA pair starts with a random `a` and a zero `b`, so it changes nothing yet."""
+    def load(self, read: Reader, seed: int) -> tuple[Flat, Flat]:
+        """A LoRA pair starts with a random `a` and a zero `b`, so it changes nothing yet."""
 
         def make(key: str, target: jax.ShapeDtypeStruct) -> jax.Array:
             if key in self.groups:

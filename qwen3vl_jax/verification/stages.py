@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from qwen3vl_jax.checkpoint.load import load_params
-from qwen3vl_jax.checkpoint.stored import Weights
+from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.model import Inputs, Qwen3VL
 from qwen3vl_jax.processing import Processor, Prompt
 
@@ -38,7 +38,7 @@ def input_stages(processor: Processor, prompt: Prompt) -> Stages:
     }
 
 
-def model_stages(weights: Weights, processor: Processor, prompt: Prompt, mesh: Mesh, dtype: Any) -> Stages:
+def model_stages(weights: StoredWeights, processor: Processor, prompt: Prompt, mesh: Mesh, dtype: Any) -> Stages:
     """One pass of the plain modules, with XLA's attention and no cache."""
     config = weights.config
     model = Qwen3VL(config, dtype, pixel_mean=processor.image_mean, pixel_std=processor.image_std)

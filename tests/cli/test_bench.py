@@ -29,3 +29,10 @@ def test_the_benchmark_reports_each_figure_beside_its_floor_and_transformers(che
     assert figures["processor, 1080p"]["sent_bytes"] == 1088 * 1920 * 3
     assert list(figures["processor, 1080p"]["others"]) == ["transformers, which sends 50.1 MB"]
     assert list(figures["photo, first token"]["others"]) == ["transformers float32"]
+
+
+def test_compiling_is_timed_for_the_mesh_and_dtype_that_are_asked_for(capsys):
+    """In bfloat16, or on the default mesh, this would fit."""
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--model", "8B", "--topology", "v6e-4", "--mesh", "data=4", "--dtype", "float32"])
+    assert "The weights take 32.7 of 31.2 GiB" in capsys.readouterr().err

@@ -6,13 +6,12 @@ import pytest
 
 from qwen3vl_jax.config import PRESETS
 from qwen3vl_jax.engine.quantisation import Quantisation
-from qwen3vl_jax.engine.setup import device_bytes
 from qwen3vl_jax.kernels.choose import xla_kernels
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
 from qwen3vl_jax.planning.slices import CHIPS, find_slices
 from qwen3vl_jax.planning.topology import tpu_devices
-from qwen3vl_jax.sharding import make_mesh, on_mesh
+from qwen3vl_jax.sharding import device_bytes, make_mesh, on_mesh
 from qwen3vl_jax.training.batches import Batch
 from qwen3vl_jax.training.trainer import Schedule, Trainer
 from qwen3vl_jax.training.weights import Layout

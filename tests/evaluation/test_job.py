@@ -17,7 +17,7 @@ from qwen3vl_jax.cli.main import main
 from qwen3vl_jax.evaluation import tasks
 from qwen3vl_jax.evaluation.folder import RunFolder
 from qwen3vl_jax.evaluation.scoring import score_run
-from qwen3vl_jax.evaluation.settings import budgeted, for_sample, official_sampling
+from qwen3vl_jax.evaluation.settings import for_sample, official_sampling
 from qwen3vl_jax.evaluation.tasks import find_task
 from qwen3vl_jax.processing import MediaOptions, Processor
 from tests.checkpoints import random_tensors, tiny_config, write_checkpoint
@@ -258,7 +258,7 @@ def test_a_thinking_checkpoint_gets_its_own_sampling_and_each_sample_its_own_see
 
 def test_a_tasks_budget_replaces_the_checkpoints_and_gives_way_to_the_users(model):
     def processor(task, **flags):
-        return budgeted(Processor.from_folder(model), find_task(task).media, MediaOptions(**flags))
+        return Processor.from_folder(model).with_defaults(find_task(task).media).with_defaults(MediaOptions(**flags))
 
     assert [processor("mmmu").count_image_tokens(side, side) for side in (100, 4000)] == [32**2, 62**2]
     assert processor("mmmu").max_image_tokens == 3920

@@ -42,7 +42,8 @@ def layout(monkeypatch):
 
     def find(mesh=None, gib=80, platform="gpu"):
         devices = [Device(index, index // 4, platform) for index in range(8)]
-        return [each.ids for each in replicas.replica_meshes(CONFIG, devices, mesh, "auto", Limits(), 1024, gib << 30)]
+        needs = replicas.Needs(CONFIG, "auto", Limits(), 1024)
+        return [each.ids for each in replicas.replica_meshes(needs, devices, mesh, gib << 30)]
 
     return find
 

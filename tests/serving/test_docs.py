@@ -1,4 +1,4 @@
-"""The examples of docs/serving.md. Those of guidellm and lmms-eval need programs that the tests do not install."""
+"""The examples of docs/serving.md, but for those of `test_clients.py`."""
 
 import re
 import shlex

@@ -1,11 +1,13 @@
 """What a client gets wrong comes back as a 4xx in OpenAI's shape that says what it was."""
 
 import json
+from base64 import b64encode
 
 import openai
 import pytest
 
 from tests.cases import picture, user
+from tests.processing.samples import encoded
 from tests.serving.harness import HELLO, TOOLS, image_part, schema_format, url_part
 
 
@@ -142,3 +144,26 @@ def test_a_playlist_cannot_make_the_decoder_open_a_url(server, host):
     for name in ("/a.m3u8", "/a.ffconcat"):
         assert "not a clip" in message_of(server.post(messages=[user(url_part("video", host.url + name))]))
     assert [path for path, _ in host.seen] == ["/a.m3u8", "/a.ffconcat"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [user("x" * 2000)]},
+        {"messages": [user("x" * 200_000)]},
+        {"messages": [user("x" * 2_000_000)]},
+        {"completion_token_ids": [1] * 1020},
+    ],
+    ids=["counted", "counted in slices", "not counted", "resumed"],
+)
+def test_a_prompt_that_is_too_long_has_openais_code(server, fields):
+    assert server.post(**fields).json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_each_page_of_a_document_counts_as_a_picture(server):
+    pages = [picture(seed, 64, 64) for seed in range(4)]
+    for count, status in ((3, 200), (4, 400)):
+        document = encoded(pages[0], "TIFF", save_all=True, append_images=pages[1:count])
+        response = server.post(messages=[user(url_part("image", f"data:;base64,{b64encode(document).decode()}"))])
+        assert response.status_code == status
+    assert "4 images, but --limit-mm-per-prompt allows 3" in message_of(response)

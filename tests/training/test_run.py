@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -10,8 +11,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from qwen3vl_jax import load
+from qwen3vl_jax.checkpoint.safetensors import FileTensor
 from qwen3vl_jax.cli.main import main
+from qwen3vl_jax.config import PRESETS
+from qwen3vl_jax.processing import Processor
 from tests.checkpoints import SMALL_ENGINE
+from tests.hosts import start_hosts
 from tests.training.rows import write_rows
 
 SETTINGS = ["--steps", 24, "--batch-size", 6, "--learning-rate", 0.02, "--lora-rank", 2, "--freeze", "vision"]
@@ -96,3 +101,59 @@ def test_a_run_of_format_version_1_still_exports(checkpoint, tmp_path):
     assert command("export", tmp_path / "run", tmp_path / "tuned") == 0
     model = load(tmp_path / "tuned", **SMALL_ENGINE, prefill_chunk=32)
     assert model.generate("Hello", temperature=0, max_new_tokens=8).text == "No."
+
+
+@pytest.mark.parametrize(
+    ("gib", "advice"),
+    [
+        (72, "It would fit with --lora-rank 16, or on 4 such devices."),
+        (15, "It would fit on 16 such devices, or on 32"),
+    ],
+)
+def test_a_run_that_is_too_large_is_refused_from_the_config_alone(
+    checkpoint, tmp_path, monkeypatch, capsys, gib, advice
+):
+    """The 8B's full fine-tuning holds 16 bytes for each of 8.77 billion parameters."""
+    monkeypatch.setattr("qwen3vl_jax.engine.memory.free_bytes", lambda mesh: gib << 30)
+    processor = Processor.from_folder(checkpoint())
+    processor.config = PRESETS["8B"]
+    monkeypatch.setattr(Processor, "from_folder", lambda folder: processor)
+    flags = ["--model", checkpoint(), "--data", write_rows(tmp_path), "--mesh", "data=1", "--dtype", "bfloat16"]
+    assert command("finetune", *flags, "--output", tmp_path / "run") == 2
+    message = capsys.readouterr().err
+    assert f"take 130.6 GiB of the {gib}.0 GiB" in message
+    assert advice in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_export_in_many_pieces_is_the_same_and_reads_the_base_once(checkpoint, unbroken, tmp_path, monkeypatch):
+    _, folder = unbroken
+    sizes, read = [], FileTensor.__getitem__
+
+    def counted(tensor, region):
+        sizes.append((values := read(tensor, region)).size)
+        return values
+
+    monkeypatch.setattr(FileTensor, "__getitem__", counted)
+    monkeypatch.setattr("qwen3vl_jax.checkpoint.stored.PIECE_BYTES", 2**12)
+    assert command("export", folder / "run", tmp_path) == 0
+    whole, pieced = (load_file(each / "model.safetensors") for each in (folder / "tuned", tmp_path))
+    assert len(sizes) > 2 * len(whole)
+    assert sum(sizes) == sum(tensor.size for tensor in whole.values())
+    for name in whole:
+        np.testing.assert_allclose(pieced[name], whole[name], atol=1e-6, err_msg=name)
+
+
+def test_sigterm_ends_a_run_on_several_hosts(unbroken, tmp_path):
+    flags = [*unbroken[0], "--mesh", "data=2", "--steps", 10**6, "--output", tmp_path / "run"]
+    hosts = start_hosts("finetune.py", flags, flags)
+    try:
+        while not (tmp_path / "run/run.json").exists():
+            assert [host.poll() for host in hosts] == [None, None]
+            time.sleep(0.02)
+        hosts[1].terminate()
+        assert hosts[1].wait(60) == -signal.SIGTERM
+    finally:
+        for host in hosts:
+            host.kill()
+            host.communicate()

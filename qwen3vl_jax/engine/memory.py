@@ -1,0 +1,90 @@
+"""How much memory there is, what a model takes of it, and what to say when it is too much."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from qwen3vl_jax.checkpoint.names import parameters
+from qwen3vl_jax.engine.hosts import least
+from qwen3vl_jax.engine.packing import Packing
+from qwen3vl_jax.engine.quantisation import Quantisation, is_quantised
+from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.sharding import abstract_mesh, device_bytes, format_mesh, mesh_shapes, on_mesh
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def device_memory() -> int:
+    device = jax.local_devices()[0]
+    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def free_bytes(mesh: Mesh) -> int | None:
+    """On the fullest device of any host. None on a CPU."""
+    stats = [device.memory_stats() or {} for device in mesh.local_devices]
+    if mesh.devices.flat[0].platform == "cpu" or not all("bytes_limit" in each for each in stats):
+        return None
+    return least(mesh, [min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) >> 20])[0] << 20
+
+
+def require_room(mesh: Mesh, what: str, shapes: Any, others: Iterable[tuple[str, Any]], advice: str = "") -> None:
+    """`others` are ways to need less, each with its shapes. The error names the first two that would fit."""
+    free = free_bytes(mesh)
+    room, sharing = (host_memory(), len(mesh.local_devices)) if free is None else (free, 1)
+    if (held := device_bytes(shapes) * sharing) < room:
+        return
+    # A fifth is left for the steps' own memory.
+    ways = list(islice((way for way, other in others if device_bytes(other) * sharing < 0.8 * room), 2))
+    raise SetupError(
+        f"On the mesh {format_mesh(mesh.shape)} {what} take {held / 2**30:.1f} GiB of the "
+        f"{room / 2**30:.1f} GiB that {'this host' if free is None else 'a device'} has."
+        + (f" It would fit {', or '.join(ways)}." if ways else "")
+        + advice
+    )
+
+
+def larger_counts(mesh: Mesh) -> list[int]:
+    """Of devices, for `require_room` to suggest. A CPU's devices share its memory, so more would not help."""
+    return [] if free_bytes(mesh) is None else [mesh.size << doubling for doubling in range(1, 8)]
+
+
+def require_room_for_weights(packing: Packing) -> None:
+    mesh, counts = packing.mesh, larger_counts(packing.mesh)
+
+    def others() -> Iterator[tuple[str, Any]]:
+        narrow = replace(packing, dtype=jnp.dtype(jnp.bfloat16))
+        yield "with --dtype bfloat16", narrow.shapes
+        yield "with --quantize int8", replace(narrow, quantisation=Quantisation.choose("int8")).shapes
+        for count in counts:
+            for shape in mesh_shapes(packing.config, count)[:1]:
+                yield f"on {count} such devices", replace(packing, mesh=abstract_mesh(shape), scan_layers=True).shapes
+
+    advice = " `qwen3vl plan` gives the context on each slice."
+    if mesh.devices.flat[0].platform == "gpu":
+        advice += " It assumes XLA_PYTHON_CLIENT_MEM_FRACTION=0.92."
+    require_room(mesh, "the weights", packing.shapes, others(), advice)
+
+
+def decode_bytes(packing: Packing) -> int:
+    """The least of the weights that one step of one sequence reads on a device.
+
+    That is the decoder and the head, scales aside; of the experts, a device's share of the chosen ones.
+    """
+    total, text = 0, packing.config.text
+    for each in parameters(packing.config):
+        if each.path[0] == "visual" or ("embed_tokens" in each.path and not text.tie_embeddings):
+            continue
+        shape = list(on_mesh(packing.mesh, each.axes, each.shape, packing.dtype).sharding.shard_shape(each.shape))
+        if text.experts and "experts" in each.axes:
+            shape[0] = math.ceil(shape[0] * text.experts.per_token / text.experts.count)
+        total += math.prod(shape) * (1 if packing.quantisation and is_quantised(each.path) else packing.dtype.itemsize)
+    return total

@@ -1,0 +1,109 @@
+"""Reads users' files, local or in a bucket. Each failure is an error that names the file."""
+
+import glob
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from etils.epath import Path
+
+from qwen3vl_jax.errors import CheckpointError, InputError, Qwen3VLError
+
+
+def is_remote(path: Path) -> bool:
+    return "://" in str(path)
+
+
+def absolute(name: str) -> Path:
+    path = Path(name).expanduser()
+    return path if is_remote(path) else path.resolve()
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """A bucket's `glob` asks the store each time, while `iterdir` may answer from before another host wrote."""
+    try:
+        return sorted(Path(glob.escape(str(folder))).glob(pattern))
+    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
+        raise InputError(f"Cannot list {folder / pattern} ({error}). Check the path and your access.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files, with its outermost keys in lower case."""
+    if not isinstance(content := load_json(path, CheckpointError), dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    return in_lower_case(content)
+
+
+def load_json(path: Path, fault: type[Qwen3VLError]) -> Any:
+    with _reading(path, fault):
+        try:
+            return json.loads(path.read_bytes())
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise fault(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_text(path: Path) -> str:
+    """One of a checkpoint's text files."""
+    with _reading(path, CheckpointError):
+        return path.read_bytes().decode("utf-8-sig")
+
+
+@contextmanager
+def _reading(path: Path, fault: type[Qwen3VLError]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise fault(f"Cannot read {path}: {error.strerror or error}.") from None
+    except UnicodeDecodeError as error:
+        raise fault(_not_utf8(path, error)) from None
+
+
+def _not_utf8(name: object, error: UnicodeDecodeError, first_line: int = 1) -> str:
+    line = first_line + error.object.count(b"\n", 0, error.start)
+    return f"{name}, line {line}: it is not UTF-8. Save the file as UTF-8."
+
+
+def in_lower_case(raw: dict[str, Any] | None) -> dict[str, Any]:
+    """A key in another letter case would be passed over, and its default used in silence."""
+    return {key.lower(): value for key, value in (raw or {}).items()}
+
+
+@contextmanager
+def open_data(path: Path, faults: tuple[type[Exception], ...] = (OSError,)) -> Iterator[IO[bytes]]:
+    """A failure to open it, or one of `faults` while it is open, is an InputError that names it."""
+
+    def refusal(error: Exception) -> InputError:
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+        return InputError(f"Cannot read {path}: {reason}. Check the path, or fetch the file again.")
+
+    try:
+        raw: Any = path.open("rb")
+    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
+        raise refusal(error) from None
+    try:
+        # For each line, a bucket's own `readline` reads five megabytes and seeks back.
+        with raw, io.BufferedReader(raw, 2**16) if isinstance(raw, io.IOBase) else raw as stream:  # type: ignore[type-var]
+            yield stream
+    except faults as error:
+        raise refusal(error) from None
+
+
+def text_lines(stream: IO[bytes], name: object) -> Iterator[str]:
+    """Reads no further than the line that it yields, so `stream.tell()` is where the next one begins."""
+    for number, line in enumerate(iter(stream.readline, b""), 1):
+        try:
+            yield line.decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise InputError(_not_utf8(name, error, number)) from None
+
+
+def json_row(line: str) -> dict[str, Any]:
+    """With its keys in lower case. A bare list is taken for messages."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        advice = "Write one object a line" + (", as `jq -c '.[]' FILE` does" if line.strip() == "[" else "")
+        raise InputError(f"It is not valid JSON ({getattr(error, 'msg', error)}). {advice}.") from None
+    return in_lower_case(row) if isinstance(row, dict) else {"messages": row}

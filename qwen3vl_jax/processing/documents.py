@@ -1,0 +1,66 @@
+"""The pages of TIFF and PDF files."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from typing import Any
+
+from PIL import ExifTags, Image, ImageSequence
+
+from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.processing import limits
+from qwen3vl_jax.processing.picture import Picture, as_shown, import_decoder, refusing_damage
+from qwen3vl_jax.processing.sources import File
+
+_PDF_SCALE = 2  # Pixels a point: 144 dots an inch.
+# PDFium may be used by only one thread at a time, even for different files.
+_PDF_LOCK = threading.Lock()
+
+
+def tiff_pages(listed: Any, opened: Callable[[], AbstractContextManager[Image.Image]]) -> Iterator[Picture]:
+    @refusing_damage()
+    def decode(index: int, size: tuple[int, int]) -> Image.Image:
+        with opened() as image:
+            image.seek(index)
+            # This copies even at the same size, so the next page cannot overwrite the result.
+            return as_shown(image).resize(size, Image.Resampling.BICUBIC)
+
+    for index, _ in enumerate(ImageSequence.Iterator(listed)):
+        if index > 4 * limits.MAX_PAGES:
+            raise InputError("It has far more thumbnails than pages. Save it again.")
+        tags = listed.tag_v2
+        # These bits mark a thumbnail and a mask.
+        if not tags.get(ExifTags.Base.NewSubfileType, 0) & 0b101:
+            # A fax has half as many lines to the inch as it has columns.
+            across, down = (float(tags.get(tag, 0)) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution))
+            is_fax = down < across < 5 * down and tags.get(ExifTags.Base.Orientation, 1) < 5
+            size = listed.width, round(listed.height * across / down) if is_fax else listed.height
+            yield Picture(*size, partial(decode, index, size))
+
+
+def pdf_pages(file: File) -> list[Picture]:
+    pdfium = import_decoder("pypdfium2", "pypdfium2", "a PDF")
+
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        with _PDF_LOCK, file.open() as stream:
+            try:
+                with closing(pdfium.PdfDocument(stream)) as document:
+                    yield document
+            except pdfium.PdfiumError as error:
+                raise InputError(f"The PDF is damaged or has a password ({error}). Save it again.") from None
+
+    def decode(index: int) -> Image.Image:
+        with opened() as document:
+            document.init_forms()
+            with closing(document[index].render(_PDF_SCALE)) as bitmap:
+                return bitmap.to_pil().convert("RGB")
+
+    with opened() as document:
+        sizes = [document.get_page_size(index) for index in range(min(len(document), limits.MAX_PAGES + 1))]
+    return [
+        Picture(math.ceil(_PDF_SCALE * width), math.ceil(_PDF_SCALE * height), partial(decode, index))
+        for index, (width, height) in enumerate(sizes)
+    ]
