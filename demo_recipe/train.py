@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
+from etils import epath
 from flax import traverse_util
-from safetensors.numpy import save_file
 
 from demo_recipe import files, questions
 from demo_recipe.optimiser import Muon
 from demo_recipe.scenes import EXAMPLE, random_clip, random_scene
 from demo_recipe.tower import pretrain, whitening
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
+from qwen3vl_jax.checkpoint.safetensors import write_file
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.kernels import xla
 from qwen3vl_jax.kernels.choose import xla_kernels
@@ -120,11 +121,11 @@ def initial(rng: np.random.Generator, parameter: Parameter) -> jax.Array:
 
 
 def save(weights: dict[str, Any], config: Config, folder: Path) -> None:
-    tensors = {
-        each.hf_name: np.asarray(weights["-".join(each.path)]).astype(jnp.bfloat16).reshape(each.hf_shape)
+    tensors: Any = {
+        each.hf_name: (np.asarray(weights["-".join(each.path)]).astype(jnp.bfloat16), each.hf_shape)
         for each in parameters(config)
     }
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    write_file(epath.Path(folder) / "model.safetensors", tensors, lambda _: None)
 
 
 def follow(stage: str, losses: Iterable[float]) -> None:

@@ -3,6 +3,7 @@
 import glob
 import io
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -10,6 +11,25 @@ from typing import IO, Any
 from etils.epath import Path
 
 from qwen3vl_jax.errors import CheckpointError, InputError, Qwen3VLError
+
+# Where TensorFlow is installed, epath would import it and use its file objects, which behave otherwise.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
+
+@contextmanager
+def failing_as(fault: type[Qwen3VLError], action: str) -> Iterator[None]:
+    """For calls to a disk, a bucket or the hub, whose clients share no exception class."""
+    try:
+        yield
+    except Qwen3VLError:
+        raise
+    except Exception as error:
+        raise fault(_failure(action, error)) from error
+
+
+def _failure(action: str, error: Exception) -> str:
+    reason = " ".join(str(getattr(error, "strerror", None) or error).split())[:300].rstrip(".")
+    return f"Cannot {action}: {reason}. Check the path, the file and your access."
 
 
 def is_remote(path: Path) -> bool:
@@ -23,10 +43,14 @@ def absolute(name: str) -> Path:
 
 def matching(folder: Path, pattern: str) -> list[Path]:
     """A bucket's `glob` asks the store each time, while `iterdir` may answer from before another host wrote."""
-    try:
+    with failing_as(InputError, f"list {folder / pattern}"):
         return sorted(Path(glob.escape(str(folder))).glob(pattern))
-    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
-        raise InputError(f"Cannot list {folder / pattern} ({error}). Check the path and your access.") from None
+
+
+def names_in(folder: Path) -> set[str]:
+    """Empty if there is no such folder. One made in the Cloud console lists itself, as a child that does not exist."""
+    children = folder.iterdir() if folder.exists() else ()
+    return {each.name for each in children if each.name != folder.name or (each != folder and each.exists())}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,12 +76,11 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def _reading(path: Path, fault: type[Qwen3VLError]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise fault(f"Cannot read {path}: {error.strerror or error}.") from None
-    except UnicodeDecodeError as error:
-        raise fault(_not_utf8(path, error)) from None
+    with failing_as(fault, f"read {path}"):
+        try:
+            yield
+        except UnicodeDecodeError as error:
+            raise fault(_not_utf8(path, error)) from None
 
 
 def _not_utf8(name: object, error: UnicodeDecodeError, first_line: int = 1) -> str:
@@ -73,21 +96,14 @@ def in_lower_case(raw: dict[str, Any] | None) -> dict[str, Any]:
 @contextmanager
 def open_data(path: Path, faults: tuple[type[Exception], ...] = (OSError,)) -> Iterator[IO[bytes]]:
     """A failure to open it, or one of `faults` while it is open, is an InputError that names it."""
-
-    def refusal(error: Exception) -> InputError:
-        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-        return InputError(f"Cannot read {path}: {reason}. Check the path, or fetch the file again.")
-
-    try:
+    with failing_as(InputError, f"read {path}"):
         raw: Any = path.open("rb")
-    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
-        raise refusal(error) from None
     try:
         # For each line, a bucket's own `readline` reads five megabytes and seeks back.
         with raw, io.BufferedReader(raw, 2**16) if isinstance(raw, io.IOBase) else raw as stream:  # type: ignore[type-var]
             yield stream
     except faults as error:
-        raise refusal(error) from None
+        raise InputError(_failure(f"read {path}", error)) from None
 
 
 def text_lines(stream: IO[bytes], name: object) -> Iterator[str]:

@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 from qwen3vl_jax import Qwen3VLError, load
 from qwen3vl_jax.engine.hosts import warn_of_unused_gpu
 from tests.checkpoint.formats import run
-from tests.training.rows import write_rows
+from tests.training.rows import write_one_row
 
 
 @pytest.mark.parametrize("mesh", [{"model": 4}, {"tensor": 0}, "data=2", "one axis"])
@@ -55,7 +55,7 @@ def test_a_model_that_is_too_large_is_refused_before_loading_with_what_would_fit
 @pytest.mark.parametrize("command", ["generate", "evaluate", "finetune"])
 def test_each_command_refuses_too_large_a_model_before_downloading_it(patterns, monkeypatch, tmp_path, capsys, command):
     monkeypatch.setattr("qwen3vl_jax.engine.memory.free_bytes", lambda mesh: 2**20)
-    flags = ["--prompt", "Hello"] if command == "generate" else ["--data", write_rows(tmp_path)]
+    flags = ["--prompt", "Hello"] if command == "generate" else ["--data", write_one_row(tmp_path)]
     flags += [] if command == "generate" else ["--output", tmp_path / "run"]
     assert run(command, "--mesh", "tensor=1", *flags) == 2
     assert "that a device has" in capsys.readouterr().err

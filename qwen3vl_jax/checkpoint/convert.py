@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from etils.epath import Path
@@ -18,7 +18,7 @@ from qwen3vl_jax.checkpoint.safetensors import INDEX, read_header, write_file
 from qwen3vl_jax.checkpoint.stored import PIECE_BYTES, StoredWeights, Tensor, byte_count, named_dtype
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import CheckpointError
-from qwen3vl_jax.files import read_json
+from qwen3vl_jax.files import absolute, read_json
 from qwen3vl_jax.processing import Processor
 
 Location = str | os.PathLike[str]
@@ -84,7 +84,7 @@ def _copying(
     """Yields the tensors to write, and adds the settings. The source is checked before the destination is touched."""
     dtype = dtype and named_dtype(dtype).name
     found = Source.find(source, revision)
-    settings, shards = found.folder, found.weights_in_place
+    settings, shards = found.folder, _find_shards(found)
     weights = open_weights(settings, shards)
     if changes:
         job, weights = job | {"changes": changes[0]}, changes[1](weights)
@@ -92,12 +92,22 @@ def _copying(
     files = {name: (settings / name).read_bytes() for name in SETTINGS if (settings / name).exists()}
     if (config := _described(settings, weights.config, dtype)) != read_json(settings / "config.json"):
         files["config.json"] = json.dumps(config, indent=2).encode()
-    identity = _identity(settings) if shards == settings else str(shards)
+    identity = str(found.address) if found.commit else _identity(settings)
     with writing(folder, shards, job | {"source": identity, "dtype": dtype}, overwrite):
         yield weights.tensors(dtype)
         # These come last: without a config.json, transformers does not load an unfinished folder either.
         for name in sorted(files, key="config.json".__eq__):
             (folder / name).write_bytes(files[name])
+
+
+def _find_shards(source: Source) -> Path:
+    """A hub model's safetensors stay on the hub, unless all are in its cache. TensorStore cannot read from there."""
+    if not source.commit or (source.folder / MANIFEST).exists():
+        return source.fetch_weights()
+    with suppress(CheckpointError):
+        open_weights(source.folder)
+        return source.folder
+    return source.address
 
 
 def _described(settings: Path, config: Config, dtype: str | None) -> dict[str, Any]:
@@ -115,7 +125,7 @@ def _described(settings: Path, config: Config, dtype: str | None) -> dict[str, A
 def _identity(folder: Path) -> list[Any]:
     """Changes when the weights do, so that a resumed copy never mixes two checkpoints."""
     files = sorted(path for path in folder.iterdir() if path.name == MANIFEST or path.suffix == ".safetensors")
-    return [str(folder.resolve()), *([path.name, (stat := path.stat()).length, stat.mtime] for path in files)]
+    return [str(absolute(str(folder))), *([path.name, (stat := path.stat()).length, stat.mtime] for path in files)]
 
 
 def _counter(tensors: list[tuple[Parameter, str, Tensor]], progress: Progress | None) -> Callable[[int], None]:

@@ -13,7 +13,7 @@ from qwen3vl_jax.checkpoint.hub import UNFINISHED
 from qwen3vl_jax.checkpoint.orbax import MANIFEST, PARAMS
 from qwen3vl_jax.checkpoint.safetensors import INDEX
 from qwen3vl_jax.errors import CheckpointError
-from qwen3vl_jax.files import is_remote
+from qwen3vl_jax.files import failing_as, is_remote, names_in
 
 SETTINGS = (
     *("config.json", "generation_config.json", "chat_template.json", "chat_template.jinja"),
@@ -30,10 +30,8 @@ def writing(folder: Path, source: Path, job: dict[str, Any], overwrite: bool) ->
     if _full(folder) == _full(source) or _full(source).is_relative_to(_full(folder / PARAMS)):
         raise CheckpointError(f"Writing {folder} would destroy the source. Name another folder.")
     marker, text = folder / UNFINISHED, json.dumps(job).encode()
-    try:
-        names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    except Exception as error:  # A bucket's client raises its own errors, and ImportError if it is not installed.
-        raise CheckpointError(f"Cannot write {folder}: {error}. Check the path and your access.") from error
+    with failing_as(CheckpointError, f"write {folder}"):
+        names = names_in(folder)
     try:
         if overwrite or UNFINISHED not in names or marker.read_bytes() != text:
             _refuse_to_replace(folder, names, overwrite)

@@ -1,14 +1,17 @@
 """From `--model` to a folder."""
 
+import errno
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from etils.epath import Path
 
 from qwen3vl_jax import DEMO
 from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.files import failing_as
 
 SETTINGS_FILES = ("*.json", "*.jinja", "merges.txt")
 WEIGHT_FILES = ("*.safetensors", "params/*")
@@ -31,6 +34,12 @@ def locate(
         return Path(__file__).parent.parent / DEMO
     model = os.fspath(model)
     folder = _download(model, revision, files) if _is_hub_id(model) else Path(model).expanduser()
+    with failing_as(CheckpointError, f"read {folder}"):
+        _check_folder(model, folder)
+    return folder
+
+
+def _check_folder(model: str, folder: Path) -> None:
     if not folder.is_dir():
         if model.lower().endswith("gguf"):
             raise CheckpointError(_GGUF.format(model))
@@ -40,7 +49,6 @@ def locate(
     refuse_unfinished(folder)
     if not (folder / "config.json").exists() and (model.lower().endswith("gguf") or any(folder.glob("*.gguf"))):
         raise CheckpointError(_GGUF.format(model))
-    return folder
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,8 @@ class Source:
         return locate(self.name, self.commit) if self.commit else self.folder
 
     @property
-    def weights_in_place(self) -> Path:
-        """A hub model's stay on the hub, to be read in parts."""
+    def address(self) -> Path:
+        """Where its files can be read in parts, with no download."""
         return Path(f"hf://{self.name}@{self.commit}") if self.commit else self.folder
 
 
@@ -79,9 +87,16 @@ def _download(repository: str, revision: str | None, files: Sequence[str]) -> Pa
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(files)))
+        # A star also matches slashes, and a trainer's repository may hold each of its earlier checkpoints in a folder.
+        patterns: Any = {"allow_patterns": list(files), "ignore_patterns": ["*/*.safetensors", "checkpoint-*/*"]}
+        return Path(snapshot_download(repository, revision=revision, **patterns))
     except Exception as error:  # The client raises its own errors, its HTTP library's and the file system's.
         reason = " ".join(str(error).split())[:300]
+        if os.strerror(errno.ENOSPC) in reason:
+            raise CheckpointError(
+                f"The disk is too small for {repository}. Set HF_HOME to a folder on a larger one, or run "
+                f"`qwen3vl convert {repository} gs://BUCKET/FOLDER`, which needs none, and pass that as --model."
+            ) from error
         raise CheckpointError(
             f"There is no folder {repository}, and the hub did not give a model of that name ({reason}). To use a "
             f"local folder, run `hf download {repository} --local-dir FOLDER` where the hub can be reached, "

@@ -14,8 +14,8 @@ import numpy as np
 from etils.epath import Path
 
 from qwen3vl_jax.checkpoint.stored import Region, Tensor, byte_count, pieces, whole
-from qwen3vl_jax.errors import CheckpointError, Qwen3VLError
-from qwen3vl_jax.files import is_remote, read_json
+from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.files import failing_as, is_remote, read_json
 
 # In the order in which the safetensors library writes them.
 DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "F16": np.float16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
@@ -116,21 +116,11 @@ def write_file(
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
-    with _errors_name(path):
+    with failing_as(CheckpointError, f"read {path}"):
         # Reading ahead would fetch megabytes for each norm.
         file = _file_system(path).open(str(path), "rb", cache_type="none") if is_remote(path) else path.open("rb")
         with file:
             yield file
-
-
-@contextmanager
-def _errors_name(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Qwen3VLError:
-        raise
-    except Exception as error:  # The clients of the hub and of the object stores share no exception class.
-        raise CheckpointError(f"Cannot read {path}: {' '.join(str(error).split())[:300]}") from error
 
 
 def _file_system(path: Path) -> Any:
@@ -139,7 +129,9 @@ def _file_system(path: Path) -> Any:
 
 def _choose_shards(folder: Path, index: Path) -> list[Path]:
     """An index may be stale, so it only chooses among files. What they hold is read from their own headers."""
-    with _errors_name(folder):
+    with failing_as(CheckpointError, f"list {folder}"):
+        # A bucket's client keeps listings and sizes for ever, and a server may be asked to read new weights.
+        _file_system(folder).invalidate_cache(str(folder))
         files = {name.rpartition("/")[2] for name in _file_system(folder).ls(str(folder), detail=False)}
     present = {name for name in files if name.endswith(".safetensors") and not name.startswith(".")}
     if "model.safetensors" in present:

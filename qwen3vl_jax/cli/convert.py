@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from qwen3vl_jax.cli.options import Revision
+from qwen3vl_jax.cli.options import Revision, keep_off_devices
 from qwen3vl_jax.cli.terminal import progress_bar, stderr
+from qwen3vl_jax.errors import CheckpointError
 
 Source = Annotated[str, Argument(help="A hub id, a safetensors folder or a converted folder.")]
 Destination = Annotated[str, Argument(help="A new folder, local or gs://. An interrupted run resumes in it.")]
@@ -36,13 +37,15 @@ def export(
 
     SOURCE may also be the folder of a fine-tuning run.
     """
-    from etils.epath import Path
-
+    keep_off_devices()
     from qwen3vl_jax.checkpoint.convert import export
+    from qwen3vl_jax.files import absolute, failing_as
 
+    with failing_as(CheckpointError, f"read {source}"):
+        is_run = (absolute(source) / "run.json").exists()
     with progress_bar("Exporting") as progress:
         options: dict[str, Any] = {"dtype": dtype, "overwrite": overwrite, "shard_bytes": int(shard_gb * 1e9)}
-        if (Path(source).expanduser() / "run.json").exists():
+        if is_run:
             from qwen3vl_jax.training.folder import RunFolder
 
             RunFolder(source).export(dest, progress=progress, **options)

@@ -43,8 +43,9 @@ def finetune(
         max_model_len=flags.max_model_len or 4096,
         **vars(training),
     )
-    job = Job(choices, data)
+    # First, because JAX gives the hosts only minutes to find each other.
     flags.start_jax()
+    job = Job(choices, data)
     with progress_bar("Training") as progress:
         for report in job.run(output):
             progress(report.step, job.steps, f"Loss {report.loss:.3f}, {report.tokens_per_s:,.0f} tokens/s")

@@ -22,7 +22,7 @@ def generate(
     prompt: Annotated[str | None, Option(help="The question.")] = None,
     image: Annotated[list[str] | None, Option(help="A picture's path or URL. May be repeated.")] = None,
     video: Annotated[list[str] | None, Option(help="A clip's path or URL. May be repeated.")] = None,
-    messages: Annotated[Path | None, Option(help="A JSON list of chat messages, in place of those three.")] = None,
+    messages: Annotated[str | None, Option(help="A JSON list of chat messages, in place of those three.")] = None,
     max_pixels: Annotated[int | None, Option(help="The most pixels of a picture or frame after resizing.")] = None,
     min_pixels: Annotated[int | None, Option(help="The fewest pixels of a picture after resizing.")] = None,
     fps: Annotated[float | None, Option(help="Frames to sample from each second of a clip.")] = None,

@@ -116,6 +116,11 @@ class SamplingFlags:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+def keep_off_devices() -> None:
+    """Call it before jax is imported, which then takes no accelerator and waits for no other host of a pod."""
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+
+
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of each dataclass parameter as flags, and hands the command the dataclass."""
     signature = inspect.signature(command)

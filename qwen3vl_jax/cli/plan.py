@@ -1,13 +1,12 @@
 """`qwen3vl plan`: what a model needs of a slice, from its config.json alone."""
 
 import json
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags
+from qwen3vl_jax.cli.options import ModelFlags, keep_off_devices
 from qwen3vl_jax.errors import SetupError
 
 if TYPE_CHECKING:
@@ -45,8 +44,7 @@ def plan(
 
 def planner(flags: ModelFlags) -> "Callable[[Slice, str | None], Plan]":
     """A function of a slice and perhaps a mesh. Call this before jax is imported."""
-    # The slice is not here: jax takes no accelerator, and libtpu does not ask the cloud about one.
-    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    keep_off_devices()
     from qwen3vl_jax.checkpoint.stored import named_dtype
     from qwen3vl_jax.engine.sizes import Limits
     from qwen3vl_jax.planning.plan import make_plan

@@ -84,7 +84,9 @@ def serve(
 ) -> None:
     """Serve OpenAI's chat and completions API."""
     if flags.coordinator or flags.num_processes or flags.process_id:
-        raise SetupError("A server uses the devices of one host. Start one on each host, without --coordinator.")
+        raise SetupError(
+            "A server uses the devices of one host. Start one on each machine, or on a TPU slice of one host."
+        )
     if tensor_parallel_size and flags.mesh:
         raise SetupError("--tensor-parallel-size and --mesh both choose the mesh. Give only one.")
     if tensor_parallel_size:

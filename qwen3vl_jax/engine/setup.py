@@ -20,6 +20,7 @@ from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.sizes import Limits, fit_sizes
 from qwen3vl_jax.engine.steps import Steps
 from qwen3vl_jax.errors import SetupError
+from qwen3vl_jax.files import is_remote
 from qwen3vl_jax.kernels.choose import choose_kernels, tried
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.processing import Processor
@@ -43,6 +44,9 @@ def use_compilation_cache() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "qwen3vl_jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if is_remote(Path(jax.config.jax_compilation_cache_dir or "")):
+        # JAX would hand the same path to the GPU's autotuner, which opens only local files.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def choose_mesh(config: Config, mesh: Mesh | Mapping[str, int] | str | None) -> Mesh:

@@ -192,13 +192,24 @@ def _check_count(frames: int) -> None:
 
 
 def _packets(stream: VideoStream) -> Iterator[av.Packet]:
-    for count, packet in enumerate(cast(InputContainer, stream.container).demux(stream)):
+    container = cast(InputContainer, stream.container)
+    for count, packet in enumerate(container.demux(stream)):
         _check_count(count)
+        if count == limits.MAX_SOURCE_FRAMES // 64:
+            _check_count(int(count * _times_as_long(container, packet)))
         # A transport stream is made to be cut and joined, and each seam is flagged.
         if packet.is_corrupt and stream.container.format.name != "mpegts":
             raise InputError("The clip is damaged or cut short. Save or download it again.")
         if packet.size:
             yield packet
+
+
+def _times_as_long(container: InputContainer, packet: av.Packet) -> float:
+    """The clip over its part so far, by time or by bytes, whichever is less: headers lie, and bit rates vary."""
+    if not (container.duration and packet.pts and packet.time_base and packet.pos):
+        return 1
+    elapsed = packet.pts * packet.time_base * av.time_base - (container.start_time or 0)
+    return min(container.duration / max(float(elapsed), 1), container.size / packet.pos)
 
 
 def _decode(stream: VideoStream, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:

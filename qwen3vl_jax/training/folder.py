@@ -13,7 +13,7 @@ from qwen3vl_jax.checkpoint import convert
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.checkpoint.stored import Region, Stored, StoredWeights
 from qwen3vl_jax.errors import CheckpointError
-from qwen3vl_jax.files import absolute, read_json
+from qwen3vl_jax.files import absolute, failing_as, matching, names_in, read_json
 from qwen3vl_jax.sharding import make_mesh, on_mesh
 from qwen3vl_jax.training.trainer import Trainer
 from qwen3vl_jax.training.weights import Flat, tuned_value
@@ -37,17 +37,26 @@ class RunFolder:
     def claim(self, settings: dict[str, Any]) -> None:
         """Starts a run here, or checks that the one here is the same."""
         settings = json.loads(json.dumps(settings))
-        if exists := (self.path / RUN).exists():
+        with failing_as(CheckpointError, f"write {self.path}"):
+            names = names_in(self.path)
+        if RUN in names:
             if changed := [name for name, value in self.settings().items() if settings.get(name) != value]:
                 raise CheckpointError(
                     f"{self.path} holds a run with other {', '.join(changed)}. Name another --output."
                 )
-        elif self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+        elif names:
             raise CheckpointError(f"{self.path} is not an empty folder or a run. Name another --output.")
         multihost_utils.sync_global_devices("checked")
-        if not exists and jax.process_index() == 0:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / RUN).write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2))
+        if not names and jax.process_index() == 0:
+            with failing_as(CheckpointError, f"write {self.path}"):
+                self.path.mkdir(parents=True, exist_ok=True)
+                (self.path / RUN).write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2))
+        multihost_utils.sync_global_devices("claimed")
+        # Orbax would find this out only at the first checkpoint.
+        if not multihost_utils.process_allgather(np.array(bool(matching(self.path, RUN)))).all():
+            raise CheckpointError(
+                f"Not all hosts see {self.path}. Give an --output that they share, such as a gs:// path."
+            )
 
     def checkpoints(self) -> ocp.CheckpointManager:
         """A step counts only once it is whole, and the one before is removed only then."""

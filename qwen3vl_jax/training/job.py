@@ -51,8 +51,6 @@ class Choices:
 
 
 class Job:
-    """Making one checks the data, and touches no device."""
-
     def __init__(self, choices: Choices, data: str) -> None:
         self._choices, self._source = choices, Source.find(choices.model, choices.revision)
         self._processor = Processor.from_folder(self._source.folder)

@@ -1,9 +1,12 @@
 """The real hub client against a stand-in server."""
 
+import errno
+import os
+
 import pytest
 from huggingface_hub import HfFileSystem, constants
 
-from qwen3vl_jax.checkpoint.convert import convert
+from qwen3vl_jax.checkpoint.convert import convert, export
 from qwen3vl_jax.checkpoint.hub import locate
 from qwen3vl_jax.errors import CheckpointError
 from tests.checkpoint.formats import (
@@ -90,3 +93,32 @@ def test_a_converted_folder_loads_from_the_hub(hub, source, tmp_path):
 def test_an_unknown_model_is_named(hub):
     with pytest.raises(CheckpointError, match="There is no folder someone/else, and the hub did not give"):
         locate("someone/else")
+
+
+def test_a_converted_folder_is_exported_from_the_hub(hub, source, tmp_path):
+    convert(source, tmp_path / "converted")
+    hub.files = contents(tmp_path / "converted")
+    export(REPOSITORY, tmp_path / "exported")
+    assert_same_bits(read_all(tmp_path / "exported"), read_all(source))
+
+
+def test_a_model_in_the_cache_is_converted_offline(hub, tmp_path, fp8, monkeypatch):
+    locate(REPOSITORY)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    convert(REPOSITORY, tmp_path / "converted")
+    assert_same_bits(read_all(tmp_path / "converted"), fp8[1])
+    assert hub.sent == 0
+
+
+def test_a_trainers_earlier_checkpoints_are_not_downloaded(hub):
+    hub.files |= {f"checkpoint-100/{name}": data for name, data in hub.files.items()}
+    assert not (locate(REPOSITORY) / "checkpoint-100").exists()
+
+
+def test_a_full_disk_is_named_with_the_ways_round_it(monkeypatch):
+    def fill(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fill)
+    with pytest.raises(CheckpointError, match=r"disk is too small .* HF_HOME .*`qwen3vl convert"):
+        locate(REPOSITORY)

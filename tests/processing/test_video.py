@@ -270,3 +270,18 @@ def test_a_clip_is_counted_from_its_size_alone(processor, tmp_path):
     prompt = processor([user(video(write_clip(tmp_path / "clip.mp4", numbered_frames(37))))], options=options)
     tokens = np.count_nonzero(prompt.token_ids == processor.config.video_token_id)
     assert processor.count_video_tokens(37, 64, 96, options, source_fps=25) == tokens == 4 * 6
+
+
+def test_a_clip_that_states_no_count_is_refused_from_its_beginning(tmp_path, monkeypatch):
+    from qwen3vl_jax.processing.video import Clip
+
+    frames = np.random.default_rng(0).integers(0, 256, (1500, 32, 32, 3), np.uint8)
+    clip = write_clip(tmp_path / "a.mkv", frames, codec="mjpeg", pixels="yuvj420p")
+    monkeypatch.setattr(limits, "MAX_SOURCE_FRAMES", 1500)
+    assert len(Clip(File(clip)).times) == 1500
+    monkeypatch.setattr(limits, "MAX_SOURCE_FRAMES", 750)
+    # Reading as far as the limit would find this damage instead.
+    data = clip.read_bytes()
+    clip.write_bytes(data[: len(data) // 4].ljust(len(data), b"\0"))
+    with pytest.raises(InputError, match="limit of 750 frames"):
+        Clip(File(clip))

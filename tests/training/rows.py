@@ -18,3 +18,10 @@ def write_rows(folder, count=6):
         rows.append({"messages": messages} if index % 3 else {"image": f"{index}.png", "conversations": turns})
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "rows.jsonl"
+
+
+def write_one_row(folder):
+    """Which suits evaluation too."""
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "No."}]
+    (folder / "rows.jsonl").write_text(json.dumps({"messages": messages}))
+    return folder / "rows.jsonl"

@@ -157,3 +157,12 @@ def test_sigterm_ends_a_run_on_several_hosts(unbroken, tmp_path):
         for host in hosts:
             host.kill()
             host.communicate()
+
+
+def test_hosts_that_do_not_share_the_output_are_refused_before_training(unbroken, tmp_path):
+    hosts = start_hosts(
+        "finetune.py", *([*unbroken[0], "--mesh", "data=2", "--output", tmp_path / own] for own in "ab")
+    )
+    for host in hosts:
+        assert "Not all hosts see" in host.communicate(timeout=600)[0]
+        assert host.returncode == 2
