@@ -45,7 +45,7 @@ def test_both_ways_to_read_a_converted_folder_give_the_parameter_tree(tmp_path):
     "page", ["README", *(f"docs/{name}" for name in ("demo", "generating", "checkpoints", "slices", "finetuning"))]
 )
 def test_the_commands_run(page, monkeypatch, tmp_path):
-    """All but `plan --compile`, whose work the compiler tests do."""
+    """All but `plan --compile`, which the compiler tests run."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(locate("demo"), "qwen3vl_jax/demo")
     for name in ("photo.jpg", "street.jpg", "a.jpg"):

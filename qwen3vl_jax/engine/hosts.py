@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
-    """With none of the three, this process runs alone. With `coordinator="auto"`, JAX asks the TPU pod or Slurm."""
+    """With none of the three, this process runs alone. With `coordinator="auto"`, JAX asks the cluster."""
     if coordinator == "auto":
         try:
             jax.distributed.initialize(num_processes=num_processes, process_id=process_id)
