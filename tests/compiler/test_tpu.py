@@ -1,5 +1,12 @@
 """Released shapes through the real TPU compiler, at the engine's default sizes. Nothing here runs on a TPU."""
 
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -120,3 +127,14 @@ def test_a_training_step_of_the_8b_fits_a_v6e_8(lora_rank):
     temporary = max(program.memory_analysis().temp_size_in_bytes for program in (gradient, update))
     print(f"rank {lora_rank}: {held / 2**30:.1f} GiB held and {temporary / 2**30:.1f} GiB of temporaries a chip")
     assert held + temporary < CHIPS["v6e"].memory
+
+
+def test_the_pages_command_compiles_and_says_nothing_else():
+    root = Path(__file__).parents[2]
+    (line,) = re.findall(r"^ +qwen3vl (plan .*--compile.*)", (root / "docs/slices.md").read_text(), re.MULTILINE)
+    small = ["--model", "demo", "--max-num-seqs", "1", "--max-model-len", "128"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "JAX_COMP"))}
+    command = [sys.executable, "-m", "qwen3vl_jax", *line.split(), *small]
+    ended = subprocess.run(command, cwd=root, env=environment | {"TPU_SKIP_MDS_QUERY": "1"}, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert list(json.loads(ended.stdout)["programs"]) == ["encode", "prefill", "decode", "sample_full"]
