@@ -27,6 +27,8 @@ __all__ = [
 DEFAULT_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 DEMO = "demo"
 """The name of the bundled model: a check of the installation, which knows only coloured shapes."""
+GPU_SHARE = 0.92
+"""Of a card's memory, for the commands. JAX's default of three quarters would leave no room for the 32B in 80 GB."""
 
 _HOMES = {
     "Model": "api",

@@ -3,9 +3,9 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from etils.epath import Path
@@ -34,6 +34,7 @@ from qwen3vl_jax.sharding import make_mesh
 
 Question = str | Sequence[Mapping[str, Any]] | Prompt
 """One user's text, a list of chat messages, or what `Model.processor` made of them."""
+Settings = TypeVar("Settings", Sampling, Limits)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Model:
         if sampling.get("n", 1) != 1:
             raise InputError("Use generate_batch for more than one sample.")
         self._require_idle()
-        (generation,) = self.engine.add(self._prompt(question, images, videos), Sampling(**sampling))
+        (generation,) = self.engine.add(self._prompt(question, images, videos), _from_keywords(Sampling, sampling))
         try:
             while not generation.finish_reason:
                 yield from self.engine.step()
@@ -68,7 +69,7 @@ class Model:
         """Answers all at once, and returns the replies in order: `n` for the first question, `n` for the second..."""
         self._require_idle()
         questions = [questions] if isinstance(questions, str) else questions
-        settings, replies = Sampling(**sampling), {}
+        settings, replies = _from_keywords(Sampling, sampling), {}
         for (index, _), result in feed(
             self.engine, enumerate(questions), lambda item: (self._prompt(item[1]), settings)
         ):
@@ -88,7 +89,7 @@ class Model:
 
     def _require_idle(self) -> None:
         if self.engine.busy:
-            raise InputError("Another reply is still being streamed. Finish or close it, or use generate_batch.")
+            raise InputError("Another reply is in progress. Finish it, close its stream, or call engine.cancel on it.")
 
 
 def load(
@@ -109,7 +110,7 @@ def load(
     `scan_layers` overrides the platform's way through the layers. `processor` takes the place of the folder's.
     `progress` is called with the count of parameters loaded, and their total.
     """
-    checked_limits = Limits(**limits)
+    checked_limits = _from_keywords(Limits, limits)
     use_compilation_cache()
     source = Source.find(model, revision)
     folder = source.folder
@@ -155,6 +156,13 @@ def load_params(
 def hf_names(config: Config) -> dict[tuple[str, ...], str]:
     """Each parameter's Hugging Face name, by its path in the tree. Only the vision tower's qkv differs in shape."""
     return {each.path: each.hf_name for each in parameters(config)}
+
+
+def _from_keywords(kind: type[Settings], keywords: dict[str, Any]) -> Settings:
+    known = [field.name for field in fields(kind)]
+    if unknown := sorted(keywords.keys() - known):
+        raise InputError(f"There is no keyword {unknown[0]}. Beside the named ones, there are {', '.join(known)}.")
+    return kind(**keywords)
 
 
 def _generation_defaults(folder: Path) -> tuple[Sampling, list[int]]:

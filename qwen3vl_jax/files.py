@@ -15,6 +15,8 @@ from qwen3vl_jax.errors import CheckpointError, InputError, Qwen3VLError
 # Where TensorFlow is installed, epath would import it and use its file objects, which behave otherwise.
 os.environ.setdefault("EPATH_USE_TF", "0")
 
+_ONE_A_LINE = "Write one object a line, as `jq -c '.[]' FILE` does"
+
 
 @contextmanager
 def failing_as(fault: type[Qwen3VLError], action: str) -> Iterator[None]:
@@ -120,6 +122,8 @@ def json_row(line: str) -> dict[str, Any]:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
-        advice = "Write one object a line" + (", as `jq -c '.[]' FILE` does" if line.strip() == "[" else "")
+        advice = _ONE_A_LINE if line.strip() == "[" else "Write one object a line"
         raise InputError(f"It is not valid JSON ({getattr(error, 'msg', error)}). {advice}.") from None
+    if isinstance(row, list) and any(isinstance(each, dict) and "role" not in in_lower_case(each) for each in row[:1]):
+        raise InputError(f"It is a list of rows. {_ONE_A_LINE}.")
     return in_lower_case(row) if isinstance(row, dict) else {"messages": row}

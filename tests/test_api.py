@@ -1,3 +1,8 @@
+import signal
+import socket
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +11,7 @@ from jax.sharding import Mesh
 from qwen3vl_jax import Qwen3VLError, load
 from qwen3vl_jax.engine.hosts import warn_of_unused_gpu
 from tests.checkpoint.formats import run
+from tests.hosts import ROOT
 from tests.training.rows import write_one_row
 
 
@@ -66,3 +72,33 @@ def test_a_slice_of_several_hosts_needs_a_coordinator(monkeypatch, capsys):
     monkeypatch.setattr(jax, "process_count", lambda: 4)
     assert run("generate", "--model", "demo", "--prompt", "Hello") == 2
     assert "--coordinator auto" in capsys.readouterr().err
+
+
+def test_an_unknown_keyword_is_named_with_the_known_ones(checkpoint, loaded):
+    with pytest.raises(Qwen3VLError, match=r"no keyword max_len\. .* max_model_len"):
+        load(checkpoint(), max_len=9)
+    model = loaded(prefill_chunk=32)
+    for ask in (model.generate, model.generate_batch):
+        with pytest.raises(Qwen3VLError, match=r"no keyword max_tokens\. .* max_new_tokens"):
+            ask("Hello", max_tokens=9)
+
+
+def test_sigterm_still_ends_a_process_that_has_joined_others():
+    code = "import signal, sys, time; from qwen3vl_jax.engine.hosts import join_hosts\n"
+    code += "join_hosts(sys.argv[1], 1, 0); signal.raise_signal(signal.SIGTERM); time.sleep(1)"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    assert subprocess.run([sys.executable, "-c", code, address], cwd=ROOT).returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ("plan --model 2B --topology v6e-4 --kernels xla --num-processes 4", "--kernels, --num-processes"),
+        ("finetune --model demo --data none --output none --max-num-seqs 1", "--max-num-seqs"),
+        ("evaluate --score-only --data none --output none --model demo --temperature 0", "--model, --temperature"),
+    ],
+)
+def test_a_flag_that_a_command_has_no_use_for_is_warned_of(arguments, warning, capsys):
+    run(*arguments.split())
+    assert f"has no use for {warning}." in capsys.readouterr().err

@@ -8,7 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "qwen3vl_jax"
 
 LEVELS = [
-    {"errors", "DEFAULT_MODEL", "DEMO", "demo"},
+    {"errors", "DEFAULT_MODEL", "DEMO", "GPU_SHARE", "demo"},
     {"files"},
     {"config"},
     {"processing", "sharding"},

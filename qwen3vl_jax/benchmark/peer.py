@@ -15,16 +15,21 @@ from qwen3vl_jax.benchmark.inputs import Workloads
 from qwen3vl_jax.benchmark.subject import INSTRUCT_SAMPLING, byte_processor
 from qwen3vl_jax.benchmark.timing import elapsed_ms, median_ms
 from qwen3vl_jax.config import Config
+from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.processing import Processor, Prompt
 from qwen3vl_jax.processing.settings import RELEASED_OPTIONS
 
 BATCH = 128
 
 
-def measure_peer(config: Config, workloads: Workloads, dtype: str, compiled: bool) -> dict[str, dict[str, float]]:
+def measure_peer(
+    platform: str, config: Config, workloads: Workloads, dtype: str, compiled: bool
+) -> dict[str, dict[str, float]]:
     """Milliseconds by figure and setting. With `compiled`, also with a static cache, for which `generate` compiles."""
     transformers.logging.set_verbosity_error()
     device, processor = "cuda" if torch.cuda.is_available() else "cpu", byte_processor(config)
+    if platform != {"cuda": "gpu"}.get(device, device):
+        raise SetupError(f"torch would run on {device}, and jax on a {platform.upper()}.")
     results = {name: _processor_figure(jpeg) for name, jpeg in workloads.jpegs().items()}
     automatic = ["bfloat16"] if device == "cuda" else ["bfloat16", "float32"]
     for each in [dtype] if dtype in ("bfloat16", "float32") else automatic:

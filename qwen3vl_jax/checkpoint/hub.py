@@ -47,8 +47,14 @@ def _check_folder(model: str, folder: Path) -> None:
             raise CheckpointError(f"{model} is a file. Name the folder that holds the checkpoint's config.json.")
         raise CheckpointError(f"The model {model} is neither a folder nor a hub id such as Qwen/Qwen3-VL-2B-Instruct.")
     refuse_unfinished(folder)
-    if not (folder / "config.json").exists() and (model.lower().endswith("gguf") or any(folder.glob("*.gguf"))):
+    if (folder / "config.json").exists():
+        return
+    if model.lower().endswith("gguf") or any(folder.glob("*.gguf")):
         raise CheckpointError(_GGUF.format(model))
+    if (folder / "run.json").exists():
+        raise CheckpointError(
+            f"{model} is a run, not a model. If it is of fine-tuning, run: qwen3vl export {model} DEST"
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """What every format comes down to: for each parameter, a tensor that can be read in parts, and any FP8 scales."""
 
+import hashlib
 import math
+import zlib
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -66,6 +69,17 @@ class StoredWeights:
 
     def read(self, parameter: Parameter, region: Region) -> np.ndarray:
         return self.stored[parameter].read(region)
+
+    def fingerprint(self, prefix: bytes = b"") -> str:
+        """Of the first row of up to 256 tensors, whatever their format. Stored runs hold it, so it must not change."""
+
+        def row(parameter: Parameter) -> bytes:
+            region = (*(slice(0, 1) for _ in parameter.shape[:-1]), slice(0, parameter.shape[-1]))
+            return self.read(parameter, region).astype(np.float32).tobytes()
+
+        chosen = sorted(self.stored, key=lambda each: zlib.crc32(each.hf_name.encode()))[:256]
+        with ThreadPoolExecutor(8) as pool:
+            return hashlib.sha256(b"".join([prefix, *pool.map(row, chosen)])).hexdigest()
 
     def tensors(self, dtype: Any = None) -> list[tuple[Parameter, str, Tensor]]:
         """What a copy must write, each with the suffix of its name. A `dtype` decodes FP8, and leaves no scales."""

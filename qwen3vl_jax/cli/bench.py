@@ -31,6 +31,7 @@ def bench(
     ] = None,
 ) -> None:
     """Measure speed with random weights. --model may be a size, such as 8B; nothing is downloaded for it."""
+    output, trace = (path and path.expanduser() for path in (output, trace))
     if output and not output.parent.is_dir():
         raise InputError(f"Cannot write {output}: there is no such folder.")
     if topology:
@@ -48,12 +49,17 @@ def bench(
     from qwen3vl_jax.kernels.choose import choose_kernels, xla_kernels
 
     # Other processes are asked, and transformers goes first, because jax keeps a device's memory once it has it.
-    workloads = Workloads.on(_in_own_process(_platform), short)
+    platform = _in_own_process(_platform)
+    workloads = Workloads.on(platform, short)
     with_peer = peer and all(map(find_spec, ("torch", "transformers")))
     if peer and not with_peer:
         stderr.print(f"Leaving transformers out, which is not installed. {how_to_install('verify')}")
-    theirs = _in_own_process(_peer, config, workloads, flags.dtype, not short) if with_peer else {}
-    started = [] if short else list(start_figures())
+    theirs: dict[str, dict[str, float]] = {}
+    try:
+        theirs = _in_own_process(_peer, platform, config, workloads, flags.dtype, not short) if with_peer else {}
+    except Exception as error:  # It has one card, on which a large model or batch runs out of memory.
+        stderr.print(f"Leaving transformers out: {str(error)[:300]}")
+    started = [] if short or flags.coordinator else list(start_figures())
 
     flags.start_jax()
     use_compilation_cache()

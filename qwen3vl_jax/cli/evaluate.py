@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags, SamplingFlags
+from qwen3vl_jax.cli.options import ModelFlags, SamplingFlags, warn_unused
 from qwen3vl_jax.errors import InputError, needs_extra
 
 
@@ -38,6 +38,7 @@ def evaluate(
     if score_only:
         if flags.process_id:
             return
+        warn_unused("--score-only", flags, sampling)
         dataset = Dataset(data, task or (folder.settings() or {}).get("task"), limit)
     else:
         from qwen3vl_jax.engine.request import Sampling

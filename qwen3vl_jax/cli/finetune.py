@@ -1,12 +1,17 @@
 """`qwen3vl finetune`: supervised fine-tuning, full or LoRA."""
 
 import json
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
-from qwen3vl_jax.cli.options import ModelFlags
+from qwen3vl_jax.cli.options import ModelFlags, warn_unused
 from qwen3vl_jax.cli.terminal import progress_bar, stderr
 from qwen3vl_jax.errors import InputError
 
@@ -36,6 +41,8 @@ def finetune(
     """Fine-tune on conversations. --max-model-len is the longest one, and a device's tokens in one pass (4,096)."""
     if flags.quantize not in ("auto", "none"):
         raise InputError("Fine-tuning has no 8-bit weights. Leave --quantize out, and give it when you run the result.")
+    hosts = "coordinator", "num_processes", "process_id"
+    warn_unused("finetune", flags, used=("model", "revision", "dtype", "mesh", "quantize", "max_model_len", *hosts))
     from qwen3vl_jax.training.job import Choices, Job
 
     choices = Choices(
@@ -46,8 +53,33 @@ def finetune(
     # First, because JAX gives the hosts only minutes to find each other.
     flags.start_jax()
     job = Job(choices, data)
-    with progress_bar("Training") as progress:
-        for report in job.run(output):
-            progress(report.step, job.steps, f"Loss {report.loss:.3f}, {report.tokens_per_s:,.0f} tokens/s")
+    asked, step, left_out = threading.Event(), job.steps, 0
+    reports = job.run(output, asked.is_set)
+    with progress_bar("Training") as progress, _noting_signals(asked):
+        for report in reports:
+            step, left_out = report.step, left_out + report.rows_left_out
+            progress(step, job.steps, f"Loss {report.loss or math.nan:.3f}, {report.tokens_per_s:,.0f} tokens/s")
             print(json.dumps(report._asdict()), flush=True)
+    if left_out:
+        stderr.print(f"Rows were left out {left_out:,} times. See the warnings above.")
+    if step < job.steps:
+        stderr.print(f"Stopped and saved after step {step} of {job.steps}. Run the same command again to resume.")
+        raise Exit(128 + signal.SIGINT)
     stderr.print(f"Done. For a checkpoint, run: qwen3vl export {output} DEST")
+
+
+@contextmanager
+def _noting_signals(asked: threading.Event) -> Iterator[None]:
+    """A step cannot be left halfway, since it has been given the weights' memory. A second signal ends the process."""
+
+    def note(number: int, _: Any) -> None:
+        asked.set()
+        signal.signal(number, signal.SIG_DFL)
+        stderr.print("Saving after this step. The same signal again stops at once.")
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

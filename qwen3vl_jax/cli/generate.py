@@ -1,6 +1,7 @@
 """`qwen3vl generate`: one question, answered as a stream or as JSON."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -43,6 +44,7 @@ def generate(
     Sampling(**sampling.given)
     options = MediaOptions(min_pixels=min_pixels, max_pixels=max_pixels, fps=fps, num_frames=num_frames)
     chat = read_messages(messages) if messages else user_turn(prompt or "", image or [], video or [])
+    draw = draw and draw.expanduser()
     canvas = _canvas(chat, draw) if draw else None
     start = time.perf_counter()
     source = Source.find(flags.model, flags.revision)
@@ -91,6 +93,8 @@ def _canvas(chat: list[Any], path: Path) -> "Image":
         raise InputError("--draw needs a picture in the question.")
     if path.suffix.lower() not in registered_extensions() or not path.parent.is_dir():
         raise InputError(f"Cannot save a picture as {path}. Name a .png or .jpg file in a folder that exists.")
+    if os.path.realpath(path) in (os.path.realpath(Path(str(part.source)).expanduser()) for part in pictures):
+        raise InputError(f"--draw would overwrite the picture {path}. Name another file.")
     return load_image(pictures[-1].source)
 
 

@@ -5,15 +5,16 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax import DEFAULT_MODEL, DEMO
+from qwen3vl_jax import DEFAULT_MODEL, DEMO, GPU_SHARE
 from qwen3vl_jax.cli.terminal import progress_bar, stderr
+from qwen3vl_jax.errors import SetupError
 
 if TYPE_CHECKING:
     from qwen3vl_jax.api import Model
@@ -72,15 +73,16 @@ class ModelFlags:
         size = re.sub(r"^(QWEN/)?QWEN3-VL-|(-INSTRUCT|-THINKING)?(-FP8)?$", "", name)
         if size in PRESETS and not path.exists():
             return PRESETS[size], Quantisation.choose(self.quantize, FP8_BLOCK if name.endswith("-FP8") else None)
+        if re.fullmatch(r"[\d.]+B(-\w+)?", size) and not path.exists():
+            raise SetupError(f"There is no size {size}. The sizes are {', '.join(PRESETS)}.")
         if not Path(self.model).is_file():
             path = locate(self.model, self.revision, ["config.json"]) / "config.json"
         return Config.from_dict(read_json(path), str(path)), Quantisation.choose(self.quantize, fp8_block(path))
 
     def start_jax(self) -> None:
         """Joins the other hosts, if any. Call it once, before anything touches a device."""
-        # JAX's default of three quarters would leave no room for the 32B on an 80 GB card.
         if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
         from qwen3vl_jax.engine.hosts import join_hosts, warn_of_unused_gpu
 
         join_hosts(self.coordinator, self.num_processes, self.process_id)
@@ -114,6 +116,13 @@ class SamplingFlags:
     def given(self) -> dict[str, Any]:
         """As keywords of `Sampling`."""
         return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def warn_unused(command: str, *groups: Any, used: Collection[str] = ()) -> None:
+    """Every command takes the common flags, so that a script can pass them to all."""
+    given = [each.name for group in groups for each in fields(group) if getattr(group, each.name) != each.default]
+    if unused := [f"--{name.replace('_', '-')}" for name in given if name not in used]:
+        stderr.print(f"Warning: {command} has no use for {', '.join(unused)}.")
 
 
 def keep_off_devices() -> None:

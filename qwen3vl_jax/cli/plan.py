@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qwen3vl_jax.cli.options import ModelFlags, keep_off_devices
+from qwen3vl_jax.cli.options import ModelFlags, keep_off_devices, warn_unused
 from qwen3vl_jax.errors import SetupError
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def plan(
 
 def planner(flags: ModelFlags) -> "Callable[[Slice, str | None], Plan]":
     """A function of a slice and perhaps a mesh. Call this before jax is imported."""
+    warn_unused("planning", flags, used={*flags.settings, "model"} - {"kernels"})
     keep_off_devices()
     from qwen3vl_jax.checkpoint.stored import named_dtype
     from qwen3vl_jax.engine.sizes import Limits

@@ -29,9 +29,7 @@ class MediaFlags:
         list[str] | None,
         Option(help="Download only from these hosts, public or not; * is any public one. Repeat it, or use commas."),
     ] = None
-    allowed_local_media_path: Annotated[
-        Path | None, Option(help="Let requests name files under this folder.", exists=True, file_okay=False)
-    ] = None
+    allowed_local_media_path: Annotated[Path | None, Option(help="Let requests name files under this folder.")] = None
     max_download_bytes: Annotated[int, Option(help="Of one request's URLs together.", min=0)] = (
         MediaPolicy.max_download_bytes
     )
@@ -57,7 +55,9 @@ class MediaFlags:
                 raise SetupError(
                     f"--allowed-media-domains takes whole host names with no port or scheme, not {domain}."
                 )
-        folder = self.allowed_local_media_path
+        folder = self.allowed_local_media_path and self.allowed_local_media_path.expanduser()
+        if folder and not folder.is_dir():
+            raise SetupError(f"--allowed-local-media-path is {folder}, which is not a folder.")
         return MediaPolicy(domains, folder, counts, self.max_download_bytes, self.max_download_seconds)
 
 

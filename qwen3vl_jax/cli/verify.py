@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from qwen3vl_jax import DEFAULT_MODEL
-from qwen3vl_jax.cli.options import ModelName, Revision
+from qwen3vl_jax.cli.options import ModelFlags, ModelName, Revision
 from qwen3vl_jax.cli.terminal import stderr
 from qwen3vl_jax.errors import needs_extra
 
@@ -27,6 +27,7 @@ def verify(
     with needs_extra("verify"):
         from qwen3vl_jax.verification.verify import verify
 
+    ModelFlags(model).start_jax()
     results = verify(
         model,
         revision=revision,

@@ -3,21 +3,19 @@
 import random
 import secrets
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
-from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.engine.batches import Pick
 from qwen3vl_jax.engine.hosts import least
 from qwen3vl_jax.engine.request import Constraint, Delta, Generation, Sampling
 from qwen3vl_jax.engine.runner import Pending, Runner
 from qwen3vl_jax.engine.scheduler import Scheduler
 from qwen3vl_jax.engine.sequence import Sequence
-from qwen3vl_jax.engine.updates import checked_loader
+from qwen3vl_jax.engine.updates import NewWeights, checked_loader
 from qwen3vl_jax.errors import InputError, PromptTooLongError, SetupError
 from qwen3vl_jax.processing import Prompt, ReplyStream, Tokenizer
 
@@ -93,14 +91,18 @@ class Engine:
 
         A reply gains at most one token a call. One that a stop token ends costs one more row of work, which is dropped.
         """
-        if self._constrained and self._pending:
-            previous, self._pending = self._pending, []
-        else:
-            previous, self._pending = self._pending, self._dispatch()
-        return [delta for pending in previous for delta in self._read(pending)]
+        try:
+            if self._constrained and self._pending:
+                previous, self._pending = self._pending, []
+            else:
+                previous, self._pending = self._pending, self.runner.run(self.scheduler.schedule())
+            return [delta for pending in previous for delta in self._read(pending)]
+        except BaseException:
+            self._start_afresh()
+            raise
 
-    def update_weights(self, new: StoredWeights | Mapping[str, Any]) -> None:
-        """Takes a parameter tree from any mesh, or tensors under Hugging Face names. No step compiles again.
+    def update_weights(self, new: NewWeights) -> None:
+        """Takes a parameter tree from any mesh, tensors under Hugging Face names, or a folder. Nothing compiles again.
 
         A wrong set is refused, and the old weights stay. The caches are dropped, and replies in progress go on under
         the new weights.
@@ -138,15 +140,12 @@ class Engine:
         )
         return stats
 
-    def _dispatch(self) -> list[Pending]:
-        try:
-            return self.runner.run(self.scheduler.schedule())
-        except BaseException:
-            # Ctrl-C while a bucket compiles, say. The caches now list pages and features that were never written.
-            for generation in self._active:
-                generation.finish_reason = "cancelled"
-            self.scheduler, self._active, self._pending, self._constrained = Scheduler(self.sizes), {}, [], 0
-            raise
+    def _start_afresh(self) -> None:
+        """After Ctrl-C, say. The caches may list what was never written, and the state may have been donated."""
+        for generation in self._active:
+            generation.finish_reason = "cancelled"
+        self.scheduler, self._active, self._pending, self._constrained = Scheduler(self.sizes), {}, [], 0
+        self.runner.state = None
 
     def _read(self, pending: Pending) -> list[Delta]:
         sampled, deltas = jax.tree.map(np.asarray, pending.sampled), []

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from qwen3vl_jax import GPU_SHARE
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.engine.hosts import least
 from qwen3vl_jax.engine.packing import Packing
@@ -24,16 +25,23 @@ def host_memory() -> int:
 
 
 def device_memory() -> int:
-    device = jax.local_devices()[0]
-    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+    return _limit(jax.local_devices()[0]) or host_memory()
 
 
 def free_bytes(mesh: Mesh) -> int | None:
     """On the fullest device of any host. None on a CPU."""
-    stats = [device.memory_stats() or {} for device in mesh.local_devices]
-    if mesh.devices.flat[0].platform == "cpu" or not all("bytes_limit" in each for each in stats):
+    if not all(map(_limit, mesh.local_devices)):
         return None
-    return least(mesh, [min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) >> 20])[0] << 20
+    own = min(_limit(device) - device.memory_stats()["bytes_in_use"] for device in mesh.local_devices)
+    return least(mesh, [own >> 20])[0] << 20
+
+
+def _limit(device: Any) -> int:
+    stats = {} if device.platform == "cpu" else device.memory_stats() or {}
+    limit = stats.get("bytes_limit", 0)
+    # A pool that grows on demand may be allowed the whole card, of which CUDA's context and libraries need some.
+    grows = device.platform == "gpu" and stats.get("pool_bytes", limit) < 0.99 * limit
+    return int(GPU_SHARE * limit) if grows else limit
 
 
 def require_room(mesh: Mesh, what: str, shapes: Any, others: Iterable[tuple[str, Any]], advice: str = "") -> None:
@@ -70,7 +78,7 @@ def require_room_for_weights(packing: Packing) -> None:
 
     advice = " `qwen3vl plan` gives the context on each slice."
     if mesh.devices.flat[0].platform == "gpu":
-        advice += " It assumes XLA_PYTHON_CLIENT_MEM_FRACTION=0.92."
+        advice += f" It assumes XLA_PYTHON_CLIENT_MEM_FRACTION={GPU_SHARE}."
     require_room(mesh, "the weights", packing.shapes, others(), advice)
 
 

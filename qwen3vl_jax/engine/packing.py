@@ -78,22 +78,22 @@ class Packing:
     def pack(self, load: Loader) -> Params:
         flat = {each.path: load(each) for each in self._outside_layers}
         for prefix, count in self._towers.items():
-            layers = ({each.path[2:]: load(each) for each in self._layer(prefix, index)} for index in range(count))
+            # Each layer is packed, and its parts freed, before the next is read into their place. Otherwise a GPU's
+            # allocator puts packed weights in those holes, and wastes gigabytes on the difference.
+            read, packer = partial(self._read_layer, load, prefix), self._packers[prefix]
             if self.stacked:
                 stack = zeros(self._layer_shapes(prefix, count))
-                insert = self._packers[prefix]
-                for index, layer in enumerate(layers):
-                    # Waiting keeps the reader from running ahead and filling the devices with unstacked layers.
-                    stack = insert(jax.block_until_ready(stack), layer, index)
+                for index in range(count):
+                    stack = jax.block_until_ready(packer(stack, read(index), index))
                 flat |= _under(prefix, stack, stacked=True)
             else:
-                fused: Flat = {}
-                for index, layer in enumerate(layers):
-                    # Each layer is read while the one before is fused.
-                    jax.block_until_ready(fused)
-                    fused = layer if prefix[0] == "visual" else self._packers[prefix](layer)
-                    flat |= _under(_numbered(prefix, index), fused)
+                for index in range(count):
+                    layer = read(index) if prefix[0] == "visual" else packer(read(index))
+                    flat |= _under(_numbered(prefix, index), jax.block_until_ready(layer))
         return traverse_util.unflatten_dict(flat)
+
+    def _read_layer(self, load: Loader, prefix: ParamPath, index: int) -> Flat:
+        return {each.path[2:]: load(each) for each in self._layer(prefix, index)}
 
     @cached_property
     def _packers(self) -> dict[ParamPath, Callable]:

@@ -28,7 +28,7 @@ class Runner:
         self.steps = steps
         self.params: Any = params
         self.state: Any = zeros(steps.state_shapes)
-        """These two are None while the memory is released."""
+        """Both are None while the memory is released, and the state also after an interrupted step."""
         self.counts: Counter[str] = Counter()
         self._config, self._sizes, self._buckets = steps.config, steps.sizes, steps.sizes.buckets
 
@@ -42,6 +42,8 @@ class Runner:
         self.params, self.state = self.steps.packing.pack(load), zeros(self.steps.state_shapes)
 
     def run(self, plans: list[Plan]) -> list[Pending]:
+        if self.state is None and self.params is not None:
+            self.state = zeros(self.steps.state_shapes)
         penalised = [[each for each in plan.admitted if _has_penalties(each.sampling)] for plan in plans]
         for sequences in zip_longest(*penalised):
             self._send("remember", 1, [HistoryBatch.build(self._config, each) for each in sequences])

@@ -91,7 +91,8 @@ def working_bytes(config: Config, sizes: Sizes, itemsize: int) -> int:
     """
     text, vision = config.text, config.vision
     state = (sizes.feature_rows * vision.levels + sizes.chunk) * text.hidden_size * itemsize
-    encode = sizes.block_tokens * sizes.patches_per_token * 28 * vision.hidden_size * itemsize
+    per_patch = (36 if sizes.platform == "gpu" else 28) * vision.hidden_size * itemsize
+    encode = sizes.block_tokens * sizes.patches_per_token * per_patch
     width = text.experts.per_token * 4 * text.hidden_size if text.experts else 4 * text.intermediate_size
     prefill = sizes.chunk * (width + 8 * sizes.shards * text.hidden_size) * itemsize
     sample = max(sizes.seqs, 16) * text.vocab_size * 4

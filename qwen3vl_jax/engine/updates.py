@@ -1,23 +1,52 @@
 """New weights for a running engine, checked in full before the old ones are touched."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 
+from qwen3vl_jax.checkpoint.folder import open_weights
+from qwen3vl_jax.checkpoint.hub import locate
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
 from qwen3vl_jax.checkpoint.released import released_weights
-from qwen3vl_jax.checkpoint.stored import StoredWeights, check_tensors
+from qwen3vl_jax.checkpoint.stored import Region, StoredWeights, check_tensors
 from qwen3vl_jax.engine.packing import Loader, Packing
-from qwen3vl_jax.errors import CheckpointError
+from qwen3vl_jax.errors import CheckpointError, InputError
 from qwen3vl_jax.sharding import on_mesh
 
+NewWeights = StoredWeights | Mapping[str, Any] | str | os.PathLike[str]
 
-def checked_loader(packing: Packing, new: StoredWeights | Mapping[str, Any]) -> Loader:
-    """Takes a checkpoint's weights, a parameter tree on any mesh, or tensors under Hugging Face names."""
+
+class _Borrowed:
+    """Someone else's numpy, JAX or torch tensor. Its parts are copied, since its owner may write to it later."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._is_torch = hasattr(tensor, "detach")
+        self._tensor: Any = tensor.detach() if self._is_torch else np.asarray(tensor)
+        self.shape, self.dtype = tuple(self._tensor.shape), jnp.dtype(str(self._tensor.dtype).removeprefix("torch."))
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        part = self._tensor[region]
+        if self._is_torch:
+            import torch
+
+            # torch gives numpy neither bfloat16 nor FP8.
+            part = part.cpu().contiguous().view(torch.uint8).numpy().view(self.dtype)
+        return part.copy()
+
+
+def checked_loader(packing: Packing, new: NewWeights) -> Loader:
+    if isinstance(new, str | os.PathLike):
+        new = open_weights(locate(new))
+    if not isinstance(new, StoredWeights | Mapping):
+        raise InputError(
+            f"New weights are a parameter tree, named tensors or a model's folder, not a {type(new).__name__}."
+        )
     if isinstance(new, Mapping) and any(isinstance(value, Mapping) for value in new.values()):
         flat = traverse_util.flatten_dict(nn.meta.unbox(new), sep="/")
         check_tensors(flat, {"/".join(each.path): each.shape for each in parameters(packing.config)}, "The new tree", 1)
@@ -30,7 +59,7 @@ def checked_loader(packing: Packing, new: StoredWeights | Mapping[str, Any]) -> 
         return move
     if isinstance(new, Mapping):
         new = released_weights(
-            packing.config, {name: np.asarray(x) for name, x in new.items()}, "The new set of tensors"
+            packing.config, {name: _Borrowed(x) for name, x in new.items()}, "The new set of tensors"
         )
     if new.config != packing.config:
         raise CheckpointError("The new weights are of another architecture, or differ in whether the head is tied.")

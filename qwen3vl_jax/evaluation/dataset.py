@@ -1,6 +1,7 @@
 """A task's samples out of data files, as a stream."""
 
 import hashlib
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -9,10 +10,12 @@ from itertools import chain, islice
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.index import Index
 from qwen3vl_jax.evaluation.rows import Row, find_tables
-from qwen3vl_jax.evaluation.sample import Sample
+from qwen3vl_jax.evaluation.sample import PICTURE_COLUMNS, Sample
 from qwen3vl_jax.evaluation.tasks import find_task, infer_task
 
 ID_COLUMNS = ("id", "index", "pid", "questionid", "question_id")
+
+log = logging.getLogger(__name__)
 
 
 class Dataset:
@@ -27,6 +30,8 @@ class Dataset:
         if not first.cells:
             raise InputError(f"{first.where}: {first.fault}")
         self.task = find_task(task) if task else infer_task(first.file, first.cells)
+        if self.task.name not in ("messages", "videomme") and not first.cells.keys() & PICTURE_COLUMNS:
+            log.warning("%s has no column %s, so it is asked without pictures.", pattern, " or ".join(PICTURE_COLUMNS))
 
     def __iter__(self) -> Iterator[Sample]:
         samples = (sample for number, row in enumerate(self._rows()) for sample in self._samples(number, row))

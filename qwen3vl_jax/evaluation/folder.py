@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from etils.epath import Path
@@ -81,6 +82,15 @@ class RunFolder:
         """Each id's first response, else its last error."""
         return _indexed(self._predictions())
 
+    def keep_in_parts(self) -> None:
+        """What only predictions.jsonl holds, before that is written again with fewer samples."""
+        kept = _indexed(self._parts("parts"))
+        only = (
+            each for file in self._list("predictions.jsonl") for each in _records(file) if kept.get(each["id"]) != each
+        )
+        while records := list(islice(only, 1000)):
+            self.write_part("parts", records)
+
     def verdicts(self) -> Index:
         return _indexed(self._parts("verdicts"))
 
@@ -107,6 +117,8 @@ class RunFolder:
         if not self._list("run.json"):
             return None
         run = _read_json(self.path / "run.json")
+        if "lora_rank" in run:
+            raise InputError(f"{self.path} holds a fine-tuning run. Choose another --output.")
         if run.get("format_version") != FORMAT_VERSION or not isinstance(run.get("settings"), dict):
             raise InputError(
                 f"{self.path / 'run.json'} has format version {run.get('format_version')!r:.20}, and this release "
@@ -120,6 +132,8 @@ class RunFolder:
         if saved is None:
             if self._list("predictions.jsonl") or self.has_responses():
                 raise InputError(f"{self.path} holds predictions but no run.json. Choose another --output.")
+            for name in filter(self._list, ("config.json", "scores.json", "report.html", "submission.json")):
+                raise InputError(f"{self.path} holds {name}, which is not of a run. Choose another --output.")
         elif (changes := differences(saved, settings)) and self.has_responses():
             raise InputError(
                 f"{self.path} holds a run with other settings: {changes}. Use the same ones, or another --output."

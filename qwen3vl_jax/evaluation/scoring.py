@@ -47,6 +47,8 @@ def score_run(dataset: Dataset, folder: RunFolder, judge: Judge | None = None) -
     if (settings := folder.settings()) is None:
         raise InputError(f"{folder.path} holds no run. Check --output, or leave out --score-only.")
     folder.require({"task": dataset.task.name, "data_sha256": dataset.digest})
+    if dataset.limit:
+        folder.keep_in_parts()
     task, saved = dataset.task, folder.predictions()
 
     def pairs() -> Iterator[tuple[Sample, Record]]:

@@ -3,17 +3,13 @@
 import hashlib
 import json
 import platform
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
-import numpy as np
 from etils.epath import Path
 
-from qwen3vl_jax.checkpoint.names import Parameter, parameters
 from qwen3vl_jax.checkpoint.stored import StoredWeights
 from qwen3vl_jax.engine.request import Sampling
 from qwen3vl_jax.files import read_json
@@ -37,20 +33,10 @@ def for_sample(sampling: Sampling, name: str | int) -> Sampling:
 
 
 def fingerprint(folder: Path, weights: StoredWeights, processor: Processor) -> str:
-    """Tells models apart wherever they lie, by their config, their template and a row of up to 256 tensors."""
-
-    def row(parameter: Parameter) -> bytes:
-        region = (*(slice(0, 1) for _ in parameter.shape[:-1]), slice(0, parameter.shape[-1]))
-        return weights.read(parameter, region).astype(np.float32).tobytes()
-
+    """Tells models apart wherever they lie, by their config, their template and their weights."""
     config = read_json(folder / "config.json")
     described = [config.get("text_config"), config.get("vision_config"), processor.settings.chat_template]
-    state = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
-    chosen = sorted(parameters(weights.config), key=lambda each: zlib.crc32(each.hf_name.encode()))[:256]
-    with ThreadPoolExecutor(8) as pool:
-        for values in pool.map(row, chosen):
-            state.update(values)
-    return state.hexdigest()
+    return weights.fingerprint(json.dumps(described, sort_keys=True).encode())
 
 
 def given(settings: Sampling | MediaOptions) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qwen3vl_jax import GPU_SHARE
 from qwen3vl_jax.errors import SetupError
 
 GIB = 2**30
@@ -14,7 +15,7 @@ _CARDS = dict.fromkeys((1, 2, 4, 8, 16), "")
 class Chip:
     platform: str
     memory: int
-    """What a program may use on one JAX device: the TPU compiler's limit, or the 92% of a card that we ask for."""
+    """What a program may use on one JAX device: the TPU compiler's limit, or the share of a card that we ask for."""
     bandwidth: float
     """Peak bytes a second on one JAX device."""
     grids: dict[int, str]
@@ -29,8 +30,8 @@ CHIPS = {
     "v5p": Chip("tpu", int(95.73 * GIB), 2460e9, _CUBES, 2),
     "v6e": Chip("tpu", int(31.24 * GIB), 1640e9, _FLAT),
     "tpu7x": Chip("tpu", int(94.74 * GIB), 3700e9, _CUBES),
-    "h100": Chip("gpu", int(0.92 * 79.1 * GIB), 3350e9, _CARDS),
-    "h200": Chip("gpu", int(0.92 * 139.8 * GIB), 4800e9, _CARDS),
+    "h100": Chip("gpu", int(GPU_SHARE * 79.1 * GIB), 3350e9, _CARDS),
+    "h200": Chip("gpu", int(GPU_SHARE * 139.8 * GIB), 4800e9, _CARDS),
 }
 
 

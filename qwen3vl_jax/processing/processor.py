@@ -41,6 +41,7 @@ class Processor:
 
     @staticmethod
     def from_folder(folder: Path | str) -> "Processor":
+        folder = Path(folder).expanduser()
         config = Config.from_folder(folder)
         tokenizer, settings = Tokenizer.from_folder(folder), ProcessorSettings.from_folder(folder, config.vision)
         try:

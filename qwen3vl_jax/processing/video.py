@@ -206,7 +206,7 @@ def _packets(stream: VideoStream) -> Iterator[av.Packet]:
 
 def _times_as_long(container: InputContainer, packet: av.Packet) -> float:
     """The clip over its part so far, by time or by bytes, whichever is less: headers lie, and bit rates vary."""
-    if not (container.duration and packet.pts and packet.time_base and packet.pos):
+    if not (container.duration and packet.pts and container.size and packet.time_base and packet.pos):
         return 1
     elapsed = packet.pts * packet.time_base * av.time_base - (container.start_time or 0)
     return min(container.duration / max(float(elapsed), 1), container.size / packet.pos)

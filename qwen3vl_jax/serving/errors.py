@@ -27,7 +27,9 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, Qwen3VLError):
         known = RequestError(400, str(error))
     elif isinstance(error, HTTPException):
-        known = RequestError(error.status_code, f"{error.detail}. Chats are posted to /v1/chat/completions.")
+        allowed = (error.headers or {}).get("Allow")
+        advice = f"Use {allowed}." if allowed else "Chats are posted to /v1/chat/completions."
+        known = RequestError(error.status_code, f"{error.detail}. {advice}")
     else:
         known = RequestError(500, "The server failed to answer this request. Its log has the cause.")
     kind = _TYPES.get(known.status, "server_error" if known.status >= 500 else "invalid_request_error")

@@ -1,6 +1,7 @@
 """A run's folder: what was asked in run.json, and the latest Orbax checkpoints of what has been learnt."""
 
 import json
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from qwen3vl_jax.training.weights import Flat, tuned_value
 FORMAT_VERSION = 1
 RUN = "run.json"
 
+log = logging.getLogger(__name__)
+
 
 class RunFolder:
     def __init__(self, folder: str) -> None:
@@ -32,6 +35,8 @@ class RunFolder:
             raise CheckpointError(
                 f"{self.path} has format version {version}, not {FORMAT_VERSION}. Upgrade this package."
             )
+        if "model" not in settings:
+            raise CheckpointError(f"{self.path} holds an evaluation, not a fine-tuning run. Name another folder.")
         return settings
 
     def claim(self, settings: dict[str, Any]) -> None:
@@ -39,15 +44,14 @@ class RunFolder:
         settings = json.loads(json.dumps(settings))
         with failing_as(CheckpointError, f"write {self.path}"):
             names = names_in(self.path)
-        if RUN in names:
-            if changed := [name for name, value in self.settings().items() if settings.get(name) != value]:
-                raise CheckpointError(
-                    f"{self.path} holds a run with other {', '.join(changed)}. Name another --output."
-                )
-        elif names:
+        if names and RUN not in names:
             raise CheckpointError(f"{self.path} is not an empty folder or a run. Name another --output.")
+        changed = [name for name, value in self.settings().items() if settings.get(name) != value] if names else []
+        # Until its first checkpoint a run has nothing to lose, and may be tried again in another way.
+        if changed and matching(self.path, "checkpoints/*"):
+            raise CheckpointError(f"{self.path} holds a run with other {', '.join(changed)}. Name another --output.")
         multihost_utils.sync_global_devices("checked")
-        if not names and jax.process_index() == 0:
+        if (changed or not names) and jax.process_index() == 0:
             with failing_as(CheckpointError, f"write {self.path}"):
                 self.path.mkdir(parents=True, exist_ok=True)
                 (self.path / RUN).write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2))
@@ -70,6 +74,8 @@ class RunFolder:
         with self.checkpoints() as checkpoints:
             if (step := checkpoints.latest_step()) is None:
                 raise CheckpointError(f"{self.path} has no checkpoint yet. Run it further first.")
+            if step < settings["steps"]:
+                log.warning("%s is unfinished: this is its step %d of %d.", self.path, step, settings["steps"])
             stored = checkpoints.item_metadata(step).trained.tree
             host = make_mesh({}, jax.devices("cpu"))
             shapes = {key: on_mesh(host, [None] * len(x.shape), x.shape, x.dtype) for key, x in stored.items()}
@@ -77,7 +83,9 @@ class RunFolder:
         trained = jax.device_get(restored["trained"])
 
         def tuned(base: StoredWeights) -> StoredWeights:
-            scale = settings["lora_scale"]
+            scale, needs_base = settings["lora_scale"], settings["lora_rank"] or settings["freeze"]
+            if needs_base and settings.get("base_weights") not in (None, base.fingerprint()):
+                raise CheckpointError(f"{settings['model']} has changed since the run was trained on it. Restore it.")
             return replace(base, stored={each: Stored(_Tuned(each, base, trained, scale)) for each in base.stored})
 
         options |= {"revision": settings["revision"], "dtype": options.get("dtype") or settings["dtype"]}

@@ -1,6 +1,6 @@
 """From what a user asks for to a trainer on the devices. All that can be refused is refused before a weight is read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -61,7 +61,7 @@ class Job:
             raise InputError(f"--held-out {self._held_out} leaves none of the {len(rows)} rows to train on.")
         self.steps = choices.steps or -(-(len(rows) - self._held_out) // choices.batch_size)
 
-    def run(self, output: str) -> Iterator[Report]:
+    def run(self, output: str, stopping: Callable[[], bool]) -> Iterator[Report]:
         choices, processor, folder = self._choices, self._processor, RunFolder(output)
         rate = (1e-4 if choices.lora_rank else 1e-5) if choices.learning_rate is None else choices.learning_rate
         schedule = Schedule(self.steps, rate, choices.warmup, choices.weight_decay, choices.max_grad_norm)
@@ -70,13 +70,13 @@ class Job:
         weights = open_weights(self._source.fetch_weights())
         # A stored head may untie the config's.
         layout = replace(layout, config=weights.config)
-        folder.claim(self._settings(layout) | asdict(schedule))
+        folder.claim(self._settings(layout) | asdict(schedule) | {"base_weights": weights.fingerprint()})
         mean, std = processor.image_mean, processor.image_std
         model = Qwen3VL(layout.config, layout.dtype, xla_kernels(layout.mesh), mean, std, remat=True)
         trainer = Trainer(model, layout, schedule, choices.max_model_len)
         trainer.load(partial(load_parameter, weights, layout.mesh, jnp.float32), choices.seed)
         pace = {name: getattr(choices, name) for name in ("batch_size", "save_every", "seed")}
-        return train(trainer, self._rows, folder, steps=self.steps, held_out=self._held_out, **pace)
+        return train(trainer, self._rows, folder, stopping, steps=self.steps, held_out=self._held_out, **pace)
 
     def _layout(self) -> Layout:
         choices, config = self._choices, self._processor.config
@@ -85,7 +85,7 @@ class Job:
         mesh = make_mesh(shape)
         dtype = choose_dtype(choices.dtype, config, mesh, "xla")
         layout = Layout(config, mesh, dtype, sorted(set(choices.freeze or ())), choices.lora_rank)
-        require_room(mesh, "the weights, their gradient and Adam's moments", _held(layout), _smaller(layout))
+        require_room(mesh, "the weights, their gradients and Adam's moments", _held(layout), _smaller(layout))
         return layout
 
     def _settings(self, layout: Layout) -> dict[str, Any]:
@@ -104,8 +104,9 @@ class Job:
 
 
 def _held(layout: Layout) -> Any:
+    """What learns comes with two moments, the step's gradient and that of the present pass."""
     trained, frozen = layout.shapes
-    return [trained] * 4, frozen
+    return [trained] * 5, frozen
 
 
 def _smaller(layout: Layout) -> Iterator[tuple[str, Any]]:

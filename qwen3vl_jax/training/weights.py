@@ -21,7 +21,7 @@ from qwen3vl_jax.checkpoint.stored import Region
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.model.layers import LowRank, Params
-from qwen3vl_jax.sharding import on_mesh
+from qwen3vl_jax.sharding import on_mesh, zeros
 
 Flat = dict[str, Any]
 Reader = Callable[[Parameter], jax.Array]
@@ -91,8 +91,13 @@ class Layout:
 
         def make(key: str, target: jax.ShapeDtypeStruct) -> jax.Array:
             if key in self.groups:
-                values = [read(each).astype(target.dtype) for each in self.groups[key]]
-                return jax.device_put(jnp.stack(values) if values[0].ndim < target.ndim else values[0], target.sharding)
+                if not place_of(self.groups[key][0])[1]:
+                    return jax.device_put(read(self.groups[key][0]).astype(target.dtype), target.sharding)
+                # A layer at a time, since one stack of experts can be most of a device's memory.
+                stack, insert = zeros(target), jax.jit(_insert, donate_argnums=0, out_shardings=target.sharding)
+                for index, each in enumerate(self.groups[key]):
+                    stack = insert(stack, read(each), index).block_until_ready()
+                return stack
             rng = np.random.default_rng([seed, zlib.crc32(key.encode())])
             bound = target.shape[-1] ** -0.5 if key.endswith("-a") else 0
             factor = rng.uniform(-bound, bound, target.shape).astype(np.float32)
@@ -112,3 +117,7 @@ class Layout:
     def _shape(self, dims: tuple, dtype: Any) -> jax.ShapeDtypeStruct:
         axes, shape = zip(*dims, strict=True)
         return on_mesh(self.mesh, axes, shape, dtype)
+
+
+def _insert(stack: jax.Array, layer: jax.Array, index: int) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, layer.astype(stack.dtype), index, 0)

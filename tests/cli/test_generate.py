@@ -119,3 +119,11 @@ def test_when_the_hub_refuses_the_error_says_how_to_use_a_local_folder(command, 
     code, _, err = command("--prompt", "?", model="Qwen/Qwen3-VL-2B-Instruct")
     assert code == 2
     assert all(part in err for part in ("403", "--local-dir FOLDER", "--model FOLDER"))
+
+
+def test_a_drawing_never_replaces_its_picture(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    picture(1, 64, 64).save(tmp_path / "a.png")
+    code, _, err = command("--prompt", "?", "--image", tmp_path / "a.png", "--draw", "~/a.png")
+    assert code == 2
+    assert "would overwrite the picture" in err

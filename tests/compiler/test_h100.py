@@ -9,12 +9,12 @@ import pytest
 
 from qwen3vl_jax.config import PRESETS
 from qwen3vl_jax.engine.quantisation import Quantisation
-from qwen3vl_jax.engine.sizes import Limits
+from qwen3vl_jax.engine.sizes import Limits, working_bytes
 from qwen3vl_jax.kernels.choose import GPU_JAX
 from qwen3vl_jax.planning.plan import compile_plan, make_plan, planned_steps
 from qwen3vl_jax.planning.slices import find_slices
 from qwen3vl_jax.planning.topology import h100_devices
-from qwen3vl_jax.sharding import make_mesh, on_mesh
+from qwen3vl_jax.sharding import device_bytes, make_mesh, on_mesh
 from tests.compiler.hlo import assert_nothing_is_copied_whole, kernels_in
 from tests.kernels.cases import CASES
 
@@ -37,7 +37,11 @@ def spills(monkeypatch, capfd):
 def test_the_8b_steps_fit_use_the_kernels_spill_nothing_and_move_no_weight_or_cache(spills):
     plan = make_plan(PRESETS["8B"], *find_slices("h100-1"))
     steps = planned_steps(plan)
-    assert compile_plan(plan, steps).obstacle is None
+    compiled = compile_plan(plan, steps)
+    assert compiled.obstacle is None
+    others = device_bytes(steps.state_shapes) - plan.cache_bytes
+    needed = others + max(each["temporary_bytes"] for each in compiled.programs.values())
+    assert needed <= working_bytes(plan.config, plan.sizes, 2), "the reserve for the allocator's gaps is not for this"
     steps.compile([("decode", 1), ("sample", 1)])
     expected = {
         "encode": {"range_attention"},

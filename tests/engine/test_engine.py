@@ -129,13 +129,22 @@ def test_cancelling_frees_the_pages_at_once_and_disturbs_nobody(model):
     assert {reply.finish_reason for reply in doomed} == {"cancelled"}
 
 
-def test_an_interrupted_step_leaves_nothing_unwritten_in_the_caches(model, monkeypatch):
+@pytest.mark.parametrize("moment", ["compiling", "after donating", "reading"])
+def test_an_interrupted_step_leaves_an_engine_that_works(model, monkeypatch, moment):
+    engine, request = fresh(model), (model.processor(CHATS["one_image"]), GREEDY)
+    program = engine.steps.program
+
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    engine, request = fresh(model), (model.processor(CHATS["one_image"]), GREEDY)
+    def donate(*key):
+        return lambda *arguments: interrupt(program(*key)(*arguments))
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine.steps, "program", interrupt)
+        if moment == "reading":
+            patch.setattr(engine, "_append", interrupt)
+        else:
+            patch.setattr(engine.steps, "program", interrupt if moment == "compiling" else donate)
         run(engine, request)
     assert not engine.busy
     assert_same(run(engine, request)[0], run(fresh(model), request)[0])
@@ -169,7 +178,7 @@ def test_a_stream_joins_up_to_the_text_and_closing_it_frees_the_engine(model):
     settings = {"images": [picture(1, 64, 96)], "seed": 3, "max_new_tokens": 20}
     abandoned = model.stream("Hello", **settings)
     next(abandoned)
-    with pytest.raises(InputError, match="still being streamed"):
+    with pytest.raises(InputError, match="is in progress"):
         model.generate("Hello")
     abandoned.close()
     assert (

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
 from qwen3vl_jax.config import PRESETS
+from qwen3vl_jax.engine.memory import free_bytes
 from qwen3vl_jax.engine.sizes import Limits, cache_bytes_per_token, fit_sizes, working_bytes
 from qwen3vl_jax.errors import SetupError
 
@@ -50,3 +53,12 @@ def test_a_small_cache_is_not_made_smaller_for_pictures_that_it_could_not_hold()
     sizes = fit(5 * GIB, "tpu")
     assert 8192 < sizes.block_tokens == sizes.max_model_len <= sizes.kv_cache_tokens < 16_384
     assert sizes.kv_cache_tokens * cache_bytes_per_token(CONFIG, 1, 2) + working_bytes(CONFIG, sizes, 2) <= 5 * GIB
+
+
+@pytest.mark.parametrize(("pool", "limit", "usable"), [(60, 80, 73.6), (73, 73, 73)], ids=["growing", "fixed"])
+def test_a_gpus_pool_that_may_grow_leaves_cuda_room(pool, limit, usable):
+    stats = {"bytes_limit": limit * GIB, "pool_bytes": pool * GIB, "bytes_in_use": GIB}
+    mesh = SimpleNamespace(
+        is_multi_process=False, local_devices=[SimpleNamespace(platform="gpu", memory_stats=stats.copy)]
+    )
+    assert free_bytes(mesh) == pytest.approx((usable - 1) * GIB, abs=2**20)

@@ -1,3 +1,7 @@
+import weakref
+from dataclasses import replace
+
+import jax
 import numpy as np
 import pytest
 from flax import traverse_util
@@ -63,3 +67,50 @@ def test_memory_can_be_released_and_brought_back(model):
         answer(model)
     model.engine.update_weights(random_tensors(tiny_config()))
     np.testing.assert_allclose(answer(model), EXPECTED, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("scan_layers", [False, True])
+def test_a_layers_parts_are_freed_before_the_next_is_read(model, scan_layers):
+    packing, parts = replace(model.engine.steps.packing, scan_layers=scan_layers), []
+
+    def read(parameter):
+        value = jax.device_put(np.ones(parameter.shape, np.float32))
+        if parameter.path[1].startswith("layers_"):
+            assert {layer for layer, part in parts if part() is not None} <= {parameter.path[1]}
+            parts.append((parameter.path[1], weakref.ref(value)))
+        return value
+
+    packing.pack(read)
+    assert len({layer for layer, _ in parts}) == 4
+
+
+def test_a_folder_is_taken_and_anything_else_is_named(model, others, checkpoint):
+    model.engine.update_weights(others)
+    model.engine.update_weights(checkpoint())
+    np.testing.assert_allclose(answer(model), EXPECTED, rtol=0, atol=1e-3)
+    with pytest.raises(Qwen3VLError, match="not a tuple"):
+        model.engine.update_weights((None, {}))
+
+
+def test_tensors_that_their_owner_goes_on_changing_are_copied(model):
+    # A CPU device would use an array that is aligned so in place.
+    tensors = {name: np.asarray(jax.device_put(x).copy()) for name, x in random_tensors(tiny_config()).items()}
+    model.engine.update_weights(tensors)
+    held = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(model.engine.runner.params)}
+    assert not held & {x.ctypes.data for x in tensors.values()}
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_torch_models_own_parameters_are_taken(model, checkpoint, dtype):
+    import torch
+
+    tensors = {name: x.astype(jax.numpy.dtype(dtype)) for name, x in random_tensors(tiny_config()).items()}
+    model.engine.update_weights(tensors)
+    expected = answer(model)
+    model.engine.release()
+    theirs = {name: torch.tensor(x.astype(np.float32)).to(getattr(torch, dtype)) for name, x in tensors.items()}
+    model.engine.update_weights({name: torch.nn.Parameter(x) for name, x in theirs.items()})
+    for tensor in theirs.values():
+        tensor.zero_()
+    assert answer(model) == expected

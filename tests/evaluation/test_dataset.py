@@ -139,3 +139,16 @@ def test_ten_times_the_rows_are_read_and_scored_in_the_same_memory(tmp_path, suf
 
     # The larger file has over 15 MB more pictures and 3.6 MB more responses.
     assert peak(2000) - peak(200) < 2**20
+
+
+@pytest.mark.parametrize(("column", "pictures"), [("image_url", 1), ("file_name", 1), ("photo", 0)])
+def test_a_picture_is_found_in_its_usual_columns_or_its_lack_is_warned_of(tmp_path, caplog, column, pictures):
+    (sample,) = Dataset(str(write(tmp_path / "a.jsonl", [{column: "a.png", "question": "What?"}])))
+    assert len(sample.messages()[0]["content"]) == 1 + pictures
+    assert ("without pictures" in caplog.text) == (not pictures)
+
+
+def test_an_array_on_one_line_is_told_how_to_become_lines(tmp_path):
+    (tmp_path / "a.jsonl").write_text('[{"question": "What?"}, {"question": "Why?"}]')
+    with pytest.raises(InputError, match=r"line 1: It is a list of rows.*`jq"):
+        Dataset(str(tmp_path / "a.jsonl"))

@@ -1,3 +1,5 @@
+import shutil
+
 import fsspec
 import pytest
 from etils.epath import backend
@@ -104,3 +106,12 @@ def test_a_buckets_own_error_is_one_message(monkeypatch):
     for read in (Dataset, fetch_source):
         with pytest.raises(InputError, match=r"gs://bucket/a\.tsv: Invalid Credentials"):
             read("gs://bucket/a.tsv")
+
+
+def test_a_lower_limit_loses_no_prediction_when_the_parts_are_gone(tmp_path):
+    data = Dataset(file := str(write(tmp_path / "pets.jsonl", pets(4))))
+    folder = saved_run(tmp_path / "run", data, "BBBB")
+    whole = score_run(data, folder)
+    shutil.rmtree(tmp_path / "run/parts")
+    assert score_run(Dataset(file, limit=2), folder)["scored"] == 2
+    assert score_run(data, folder) == whole

@@ -72,3 +72,7 @@ def test_the_table_of_slices_is_what_the_command_prints(plan):
         listed = rest.replace("|", " ").split()
         printed = plan("--model", size, "--topology", listed[0], "--quantize", quantize or "none").splitlines()[2]
         assert printed.replace("not compiled", listed[4]).replace("|", " ").split() == listed
+
+
+def test_an_unknown_size_is_told_the_sizes(plan):
+    assert "235B-A22B" in plan("--model", "235B")

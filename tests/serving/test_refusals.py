@@ -121,7 +121,7 @@ def test_a_body_of_countless_values_is_refused_before_it_is_parsed(server):
 
 def test_unknown_routes_and_methods_are_errors_of_the_same_shape(server):
     assert "/v1/chat/completions" in message_of(server.http.post("/chat/completions"), 404)
-    assert "Method Not Allowed" in message_of(server.http.get("/v1/chat/completions"), 405)
+    assert "Method Not Allowed. Use POST." in message_of(server.http.get("/v1/chat/completions"), 405)
 
 
 def test_the_client_is_told_which_field_is_not_supported(server):

@@ -1,6 +1,6 @@
 import json
+import re
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -17,7 +17,7 @@ from qwen3vl_jax.config import PRESETS
 from qwen3vl_jax.processing import Processor
 from tests.checkpoints import SMALL_ENGINE
 from tests.hosts import start_hosts
-from tests.training.rows import write_rows
+from tests.training.rows import write_one_row, write_rows
 
 SETTINGS = ["--steps", 24, "--batch-size", 6, "--learning-rate", 0.02, "--lora-rank", 2, "--freeze", "vision"]
 SETTINGS += ["--held-out", 0, "--save-every", 4, "--mesh", "data=1"]
@@ -113,7 +113,7 @@ def test_a_run_of_format_version_1_still_exports(checkpoint, tmp_path):
 def test_a_run_that_is_too_large_is_refused_from_the_config_alone(
     checkpoint, tmp_path, monkeypatch, capsys, gib, advice
 ):
-    """The 8B's full fine-tuning holds 16 bytes for each of 8.77 billion parameters."""
+    """The 8B's full fine-tuning holds 20 bytes for each of 8.77 billion parameters."""
     monkeypatch.setattr("qwen3vl_jax.engine.memory.free_bytes", lambda mesh: gib << 30)
     processor = Processor.from_folder(checkpoint())
     processor.config = PRESETS["8B"]
@@ -121,7 +121,7 @@ def test_a_run_that_is_too_large_is_refused_from_the_config_alone(
     flags = ["--model", checkpoint(), "--data", write_rows(tmp_path), "--mesh", "data=1", "--dtype", "bfloat16"]
     assert command("finetune", *flags, "--output", tmp_path / "run") == 2
     message = capsys.readouterr().err
-    assert f"take 130.6 GiB of the {gib}.0 GiB" in message
+    assert f"take 163.3 GiB of the {gib}.0 GiB" in message
     assert advice in message
     assert not (tmp_path / "run").exists()
 
@@ -135,6 +135,8 @@ def test_an_export_in_many_pieces_is_the_same_and_reads_the_base_once(checkpoint
         return values
 
     monkeypatch.setattr(FileTensor, "__getitem__", counted)
+    fingerprint = json.loads((folder / "run/run.json").read_text())["base_weights"]
+    monkeypatch.setattr("qwen3vl_jax.checkpoint.stored.StoredWeights.fingerprint", lambda _: fingerprint)
     monkeypatch.setattr("qwen3vl_jax.checkpoint.stored.PIECE_BYTES", 2**12)
     assert command("export", folder / "run", tmp_path) == 0
     whole, pieced = (load_file(each / "model.safetensors") for each in (folder / "tuned", tmp_path))
@@ -144,21 +146,6 @@ def test_an_export_in_many_pieces_is_the_same_and_reads_the_base_once(checkpoint
         np.testing.assert_allclose(pieced[name], whole[name], atol=1e-6, err_msg=name)
 
 
-def test_sigterm_ends_a_run_on_several_hosts(unbroken, tmp_path):
-    flags = [*unbroken[0], "--mesh", "data=2", "--steps", 10**6, "--output", tmp_path / "run"]
-    hosts = start_hosts("finetune.py", flags, flags)
-    try:
-        while not (tmp_path / "run/run.json").exists():
-            assert [host.poll() for host in hosts] == [None, None]
-            time.sleep(0.02)
-        hosts[1].terminate()
-        assert hosts[1].wait(60) == -signal.SIGTERM
-    finally:
-        for host in hosts:
-            host.kill()
-            host.communicate()
-
-
 def test_hosts_that_do_not_share_the_output_are_refused_before_training(unbroken, tmp_path):
     hosts = start_hosts(
         "finetune.py", *([*unbroken[0], "--mesh", "data=2", "--output", tmp_path / own] for own in "ab")
@@ -166,3 +153,59 @@ def test_hosts_that_do_not_share_the_output_are_refused_before_training(unbroken
     for host in hosts:
         assert "Not all hosts see" in host.communicate(timeout=600)[0]
         assert host.returncode == 2
+
+
+def test_sigterm_on_one_host_makes_all_save_and_end_and_all_leave_out_a_row_that_one_cannot_read(unbroken, tmp_path):
+    flags = [*unbroken[0], "--mesh", "data=2", "--steps", 10**6, "--save-every", 10**6, "--output", tmp_path / "run"]
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write_rows(tmp_path / name)
+    (tmp_path / "b/3.png").unlink()
+    hosts = start_hosts("finetune.py", *([*flags, "--data", tmp_path / name / "rows.jsonl"] for name in "ab"))
+    try:
+        first = [json.loads(next(line for line in host.stdout if line.startswith("{"))) for host in hosts]
+        hosts[1].terminate()
+        printed = [host.communicate(timeout=600)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [(each["loss"], each["rows_left_out"]) for each in first] == [(first[0]["loss"], 1)] * 2
+    assert [host.returncode for host in hosts] == [130, 130], printed
+    (step,) = {re.search(r"saved after step (\d+)", each)[1] for each in printed}
+    assert (tmp_path / "run/checkpoints" / step).is_dir()
+
+
+def test_a_run_that_could_use_no_row_fails_and_can_be_tried_again_in_another_way(unbroken, tmp_path, capsys):
+    flags = [*unbroken[0], "--data", write_rows(tmp_path, 24), "--output", tmp_path / "run", "--steps", 2]
+    assert command("finetune", *flags, "--save-every", 1, "--max-model-len", 4) == 2
+    out, err = capsys.readouterr()
+    assert json.loads(out)["loss"] is None
+    assert "12 rows" in err
+    assert command("finetune", *flags) == 0
+    assert [json.loads(line)["step"] for line in capsys.readouterr().out.splitlines()] == [1, 2]
+    assert command("finetune", *flags) == 0
+
+
+def test_a_base_that_has_changed_is_neither_exported_with_nor_trained_on(checkpoint, unbroken, tmp_path, capsys):
+    flags, folder = unbroken
+    shutil.copytree(folder / "run", tmp_path / "run")
+    (run := tmp_path / "run/run.json").write_text(run.read_text().replace(str(checkpoint()), str(folder / "tuned")))
+    assert command("export", tmp_path / "run", tmp_path / "out") == 2
+    assert "has changed since" in capsys.readouterr().err
+    assert command("finetune", *flags, "--model", folder / "tuned", "--output", tmp_path / "run") == 2
+    assert "other base_weights" in capsys.readouterr().err
+
+
+def test_a_folder_of_the_wrong_kind_is_named_for_what_it_is(unbroken, tmp_path, capsys):
+    flags, folder = unbroken
+    data, evaluation = write_one_row(tmp_path), tmp_path / "evaluation"
+    shutil.copytree(Path(__file__).parents[1] / "evaluation/version_1", evaluation)
+    for arguments, message in [
+        (["generate", "--model", folder / "run", "--prompt", "?"], "qwen3vl export"),
+        (["evaluate", "--model", "demo", "--data", data, "--output", folder / "run"], "holds a fine-tuning run"),
+        (["evaluate", "--model", "demo", "--data", data, "--output", folder / "tuned"], "holds config.json"),
+        (["export", evaluation, tmp_path / "out"], "holds an evaluation"),
+        (["finetune", *flags, "--output", evaluation], "holds an evaluation"),
+    ]:
+        assert command(*arguments) == 2
+        assert message in capsys.readouterr().err
