@@ -49,6 +49,16 @@ def matching(folder: Path, pattern: str) -> list[Path]:
         return sorted(Path(glob.escape(str(folder))).glob(pattern))
 
 
+def has_appeared(path: Path) -> bool:
+    """Whether a file that another host has just written is here too.
+
+    NFS remembers for up to a minute that a name was missing. Making the folder and listing it both ask the server.
+    """
+    with failing_as(InputError, f"write {path.parent}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return path.name in (each.name for each in matching(path.parent, "*"))
+
+
 def names_in(folder: Path) -> set[str]:
     """Empty if there is no such folder. One made in the Cloud console lists itself, as a child that does not exist."""
     children = folder.iterdir() if folder.exists() else ()

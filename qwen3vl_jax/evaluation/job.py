@@ -27,6 +27,7 @@ from qwen3vl_jax.evaluation.progress import Progress
 from qwen3vl_jax.evaluation.replicas import Needs, replica_meshes
 from qwen3vl_jax.evaluation.sample import Sample
 from qwen3vl_jax.evaluation.settings import fingerprint, given, official_sampling, versions
+from qwen3vl_jax.files import has_appeared
 from qwen3vl_jax.processing import MediaOptions, Processor
 from qwen3vl_jax.sharding import format_mesh
 
@@ -151,7 +152,7 @@ def _begin(peers: Peers, folder: RunFolder, settings: Record, attempt: Record) -
         folder.begin(settings)
         folder.write_json(f"attempts/{attempt['name']}.json", attempt)
     name = peers.gather("attempt", attempt["name"])[0]
-    if not any(each.get("name") == name for each in folder.attempts()):
+    if not has_appeared(folder.path / f"attempts/{name}.json"):
         raise SetupError(
             f"This host does not see what host 0 wrote in {folder.path}. "
             "Give an --output that all hosts share, such as a gs:// path."

@@ -161,14 +161,22 @@ def video_mme(row: Row) -> Iterator[Sample]:
     yield Sample(row, prompt, _right_letters(row, choices), choices, found, group=name, chat=chat)
 
 
+def _text_of(turn: Message) -> str:
+    content = turn["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
+
+
 def conversation(row: Row) -> Iterator[Sample]:
     messages = row.get("messages")
     if not isinstance(messages, list):
         raise InputError('It needs "messages", a list such as [{"role": "user", "content": "Hello"}].')
     turns, parts = normalise(messages)
     refuse_unshown_media(row.cells, parts)
-    last, choices = turns[-1]["content"], options(row)
-    text = last if isinstance(last, str) else "\n".join(part["text"] for part in last if "text" in part)
+    if len(turns) > 1 and turns[-1]["role"] == "assistant":
+        # A row for fine-tuning, which ends in what the model should say.
+        row = row if answers(row) else replace(row, cells={**row.cells, "answer": _text_of(turns[-1])})
+        turns, messages = turns[:-1], messages[:-1]
+    text, choices = _text_of(turns[-1]), options(row)
     if not choices and row.text("answer").strip() in (inline := _inline_options(text)[1]):
         choices = inline
     chat = partial(media_beside, row.file.parent, messages)

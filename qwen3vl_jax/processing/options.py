@@ -100,6 +100,8 @@ class MediaOptions:
 
     def overridden_by(self, other: "MediaOptions | None") -> "MediaOptions":
         """`other`'s settings win, and ours give way where they would contradict them."""
+        if not isinstance(other, MediaOptions | None):
+            raise InputError(f"options must be MediaOptions, not {other!r:.80}. See MediaOptions.from_dict.")
         if other is None or not (new := other._given()):
             return self
         merged = {**self._given(), **new}

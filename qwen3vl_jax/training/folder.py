@@ -14,7 +14,7 @@ from qwen3vl_jax.checkpoint import convert
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.checkpoint.stored import Region, Stored, StoredWeights
 from qwen3vl_jax.errors import CheckpointError
-from qwen3vl_jax.files import absolute, failing_as, matching, names_in, read_json
+from qwen3vl_jax.files import absolute, failing_as, has_appeared, matching, names_in, read_json
 from qwen3vl_jax.sharding import make_mesh, on_mesh
 from qwen3vl_jax.training.trainer import Trainer
 from qwen3vl_jax.training.weights import Flat, tuned_value
@@ -57,7 +57,7 @@ class RunFolder:
                 (self.path / RUN).write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2))
         multihost_utils.sync_global_devices("claimed")
         # Orbax would find this out only at the first checkpoint.
-        if not multihost_utils.process_allgather(np.array(bool(matching(self.path, RUN)))).all():
+        if not multihost_utils.process_allgather(np.array(has_appeared(self.path / RUN))).all():
             raise CheckpointError(
                 f"Not all hosts see {self.path}. Give an --output that they share, such as a gs:// path."
             )

@@ -14,7 +14,7 @@ from qwen3vl_jax.checkpoint.hub import Source
 from qwen3vl_jax.checkpoint.load import load_parameter
 from qwen3vl_jax.engine.memory import larger_counts, require_room
 from qwen3vl_jax.engine.setup import choose_dtype, use_compilation_cache
-from qwen3vl_jax.errors import InputError
+from qwen3vl_jax.errors import InputError, SetupError
 from qwen3vl_jax.files import absolute
 from qwen3vl_jax.kernels.choose import xla_kernels
 from qwen3vl_jax.model import Qwen3VL
@@ -83,6 +83,10 @@ class Job:
         shape = parse_mesh(choices.mesh or f"data={jax.device_count()}")
         check_mesh(config, shape, jax.device_count())
         mesh = make_mesh(shape)
+        if jax.process_count() > 1 and mesh.size < jax.device_count():
+            raise SetupError(
+                f"--mesh {choices.mesh} leaves some of the hosts' {jax.device_count()} devices out. Raise data."
+            )
         dtype = choose_dtype(choices.dtype, config, mesh, "xla")
         layout = Layout(config, mesh, dtype, sorted(set(choices.freeze or ())), choices.lora_rank)
         require_room(mesh, "the weights, their gradients and Adam's moments", _held(layout), _smaller(layout))

@@ -115,3 +115,8 @@ def test_unknown_keys_and_bad_values_are_refused(raw, message):
 def test_low_detail_never_raises_a_budget(processor, part):
     prompt = processor([user(part | {"detail": "low"})], options=MediaOptions(max_pixels=128 * 128))
     assert prompt.media[0].grid_thw == (1, 8, 8)
+
+
+def test_a_dictionary_in_place_of_options_is_told_the_way(processor):
+    with pytest.raises(InputError, match="from_dict"):
+        processor([{"role": "user", "content": "Hello"}], options={"fps": 1})
