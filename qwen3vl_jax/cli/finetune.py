@@ -1,11 +1,11 @@
 """`qwen3vl finetune`: supervised fine-tuning, full or LoRA."""
 
 import json
-import math
+import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -58,12 +58,18 @@ def finetune(
     with progress_bar("Training") as progress, _noting_signals(asked):
         for report in reports:
             step, left_out = report.step, left_out + report.rows_left_out
-            progress(step, job.steps, f"Loss {report.loss or math.nan:.3f}, {report.tokens_per_s:,.0f} tokens/s")
-            print(json.dumps(report._asdict()), flush=True)
+            loss = "No usable row" if report.loss is None else f"Loss {report.loss:.3f}"
+            progress(step, job.steps, f"{loss}, {report.tokens_per_s:,.0f} tokens/s")
+            try:
+                print(json.dumps(report._asdict()), flush=True)
+            except BrokenPipeError:
+                asked.set()
     if left_out:
         stderr.print(f"Rows were left out {left_out:,} times. See the warnings above.")
     if step < job.steps:
-        stderr.print(f"Stopped and saved after step {step} of {job.steps}. Run the same command again to resume.")
+        stderr.print(
+            f"Stopped after step {step} of {job.steps}. What was learnt is saved, and the same command resumes."
+        )
         raise Exit(128 + signal.SIGINT)
     stderr.print(f"Done. For a checkpoint, run: qwen3vl export {output} DEST")
 
@@ -75,7 +81,9 @@ def _noting_signals(asked: threading.Event) -> Iterator[None]:
     def note(number: int, _: Any) -> None:
         asked.set()
         signal.signal(number, signal.SIG_DFL)
-        stderr.print("Saving after this step. The same signal again stops at once.")
+        # Ctrl-C also ends a `tee` that the output goes through.
+        with suppress(OSError):
+            os.write(2, b"Saving after this step. The same signal again stops at once.\n")
 
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -1,7 +1,6 @@
 """`qwen3vl generate`: one question, answered as a stream or as JSON."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -87,13 +86,15 @@ def _canvas(chat: list[Any], path: Path) -> "Image":
 
     from qwen3vl_jax.processing import load_image
     from qwen3vl_jax.processing.messages import normalise
+    from qwen3vl_jax.processing.sources import resolve
 
     pictures = [part for part in normalise(chat)[1] if part.kind == "image"]
     if not pictures:
         raise InputError("--draw needs a picture in the question.")
     if path.suffix.lower() not in registered_extensions() or not path.parent.is_dir():
         raise InputError(f"Cannot save a picture as {path}. Name a .png or .jpg file in a folder that exists.")
-    if os.path.realpath(path) in (os.path.realpath(Path(str(part.source)).expanduser()) for part in pictures):
+    files = (resolve(part.source, None).content for part in pictures if path.exists())
+    if any(isinstance(file, Path) and file.exists() and file.samefile(path) for file in files):
         raise InputError(f"--draw would overwrite the picture {path}. Name another file.")
     return load_image(pictures[-1].source)
 

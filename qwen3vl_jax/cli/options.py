@@ -119,7 +119,7 @@ class SamplingFlags:
 
 
 def warn_unused(command: str, *groups: Any, used: Collection[str] = ()) -> None:
-    """Every command takes the common flags, so that a script can pass them to all."""
+    """A script may pass the same common flags to several commands, so these are no error."""
     given = [each.name for group in groups for each in fields(group) if getattr(group, each.name) != each.default]
     if unused := [f"--{name.replace('_', '-')}" for name in given if name not in used]:
         stderr.print(f"Warning: {command} has no use for {', '.join(unused)}.")

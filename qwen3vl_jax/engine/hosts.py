@@ -41,8 +41,8 @@ def join_hosts(coordinator: str | None, num_processes: int | None, process_id: i
         )
     if not coordinator and jax.process_count() > 1:
         raise SetupError(
-            "This TPU slice has several hosts. Run the command on each, with --coordinator auto; "
-            "or, for `serve`, use a slice of one host."
+            "This TPU slice has several hosts. Run the command on each, with --coordinator auto. "
+            "`serve` and `verify` need a slice of one host."
         )
     if coordinator:
         # JAX's own handler only notes a preemption, and would leave a job that `kill` does not stop.

@@ -26,6 +26,10 @@ class _Borrowed:
     """Someone else's numpy, JAX or torch tensor. Its parts are copied, since its owner may write to it later."""
 
     def __init__(self, tensor: Any) -> None:
+        if getattr(tensor, "is_meta", False):
+            raise InputError(
+                "A new tensor is on torch's meta device, and has no values. Load the offloaded ones first."
+            )
         self._is_torch = hasattr(tensor, "detach")
         self._tensor: Any = tensor.detach() if self._is_torch else np.asarray(tensor)
         self.shape, self.dtype = tuple(self._tensor.shape), jnp.dtype(str(self._tensor.dtype).removeprefix("torch."))

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.index import Index
 from qwen3vl_jax.evaluation.rows import Row, find_tables
-from qwen3vl_jax.evaluation.sample import PICTURE_COLUMNS, Sample
+from qwen3vl_jax.evaluation.sample import PICTURE_COLUMNS, Sample, names_a_picture
 from qwen3vl_jax.evaluation.tasks import find_task, infer_task
 
 ID_COLUMNS = ("id", "index", "pid", "questionid", "question_id")
@@ -30,7 +30,8 @@ class Dataset:
         if not first.cells:
             raise InputError(f"{first.where}: {first.fault}")
         self.task = find_task(task) if task else infer_task(first.file, first.cells)
-        if self.task.name not in ("messages", "videomme") and not first.cells.keys() & PICTURE_COLUMNS:
+        has_pictures = first.cells.keys() & PICTURE_COLUMNS or names_a_picture(first)
+        if self.task.name not in ("messages", "videomme") and not has_pictures:
             log.warning("%s has no column %s, so it is asked without pictures.", pattern, " or ".join(PICTURE_COLUMNS))
 
     def __iter__(self) -> Iterator[Sample]:

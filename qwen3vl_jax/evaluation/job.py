@@ -64,11 +64,11 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
     source = Source.find(choices.model, choices.revision)
     processor = Processor.from_folder(source.folder).with_defaults(dataset.task.media).with_defaults(choices.media)
     sampling = replace(official_sampling(processor), **choices.sampling)
-    if source.commit:
+    if any(peers.gather("from the hub", bool(source.commit))):
         # What cannot work is refused before the weights are downloaded.
-        _place(choices, processor.config, fp8_block(source.folder / "config.json"), processor, memory)
+        _place(choices, processor.config, fp8_block(source.folder / "config.json"), processor, memory, peers)
     weights = open_weights(path := source.fetch_weights())
-    meshes, packing = _place(choices, weights.config, fp8_block_of(weights), processor, memory)
+    meshes, packing = _place(choices, weights.config, fp8_block_of(weights), processor, memory, peers)
     own, dtype, quantisation = [mesh for mesh in meshes if mesh.local_devices], str(packing.dtype), packing.quantisation
     settings = {
         "task": dataset.task.name,
@@ -81,8 +81,8 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
         "media": given(processor.settings.options),
     }
     folder.require(settings)
-    shape = format_mesh({**own[0].shape, "data": len(meshes)})
-    _agree(peers, {**settings, "mesh": shape, "limits": vars(choices.limits), "samples": total, "samples_left": left})
+    shape = _shape(meshes)
+    _agree(peers, {**settings, "limits": vars(choices.limits), "samples": total, "samples_left": left})
     if peers.index == 0:
         line = f"Task {dataset.task.name}: {left:,} of {total:,} samples to do, on the mesh {shape}."
         print(line, file=sys.stderr, flush=True)
@@ -126,16 +126,22 @@ def run_job(dataset: Dataset, folder: RunFolder, choices: Choices, peers: Peers)
 
 
 def _place(
-    choices: Choices, config: Config, fp8_block: int | None, processor: Processor, memory: int
+    choices: Choices, config: Config, fp8_block: int | None, processor: Processor, memory: int, peers: Peers
 ) -> tuple[list[Mesh], Packing]:
     """Every host's replicas, and how this host's first one holds the weights."""
     quantisation = Quantisation.choose(choices.quantize, fp8_block)
     needs = Needs(config, choices.dtype, choices.limits, processor.max_image_tokens, quantisation)
     meshes = replica_meshes(needs, jax.devices(), choices.mesh, memory)
     own = next(mesh for mesh in meshes if mesh.local_devices)
+    # Hosts with different meshes would wait for each other in what follows.
+    _agree(peers, {"mesh": _shape(meshes), "dtype": choices.dtype})
     packing = Packing(config, own, choose_dtype(choices.dtype, config, own, choices.kernels), None, quantisation)
     require_room_for_weights(packing)
     return meshes, packing
+
+
+def _shape(meshes: list[Mesh]) -> str:
+    return format_mesh({**meshes[0].shape, "data": len(meshes)})
 
 
 def _agree(peers: Peers, view: Record) -> None:

@@ -4,6 +4,7 @@ They talk through the key-value store of JAX's coordinator, which needs no devic
 a dead one can still be told.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -42,6 +43,7 @@ class Peers:
         """How many samples this host has finished. The others hear of it."""
         self._timeout, self._save = timeout, save
         self._states: dict[int, dict[str, Any]] = {}
+        self._gatherings = itertools.count()
         self._handlers: dict[int, Any] = {}
         self._finished, self._ending = threading.Event(), threading.Lock()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -83,9 +85,10 @@ class Peers:
             jax.distributed.shutdown()
 
     def gather(self, topic: str, value: Any, waiting: Callable[[], None] = lambda: None) -> list[Any]:
-        """Every host's value, once all have given one. A topic serves once."""
+        """Every host's value, once all have given one. All hosts gather in the same order."""
         if not self._client:
             return [value]
+        topic = f"{next(self._gatherings)} {topic}"
         self._put(topic, value)
         while len(values := self._get(topic)) < self.count:
             waiting()

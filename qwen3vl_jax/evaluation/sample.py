@@ -5,14 +5,17 @@ import binascii
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from string import ascii_uppercase
 from typing import Any
+
+from PIL import Image
 
 from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.evaluation.rows import Row
 from qwen3vl_jax.processing.messages import Message, beside, user_turn
 
-PICTURE_COLUMNS = ("decoded_image", "image", "images", "image_1", "image_path", "image_url", "file_name")
+PICTURE_COLUMNS = ("decoded_image", "image", "images", "image_1", "image_path", "image_url")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ def pictures(row: Row) -> list[Any]:
     if callable(referred := row.get("image")):
         row = replace(row, cells={**row.cells, "image": referred()})
     column = next((name for name in PICTURE_COLUMNS if row.get(name) is not None), None)
+    if column is None and names_a_picture(row):
+        column = "file_name"
     if column is None:
         if row.cells.keys() & PICTURE_COLUMNS:
             raise InputError("Its image is empty.")
@@ -56,6 +61,11 @@ def pictures(row: Row) -> list[Any]:
         cell = [row.get(name) for name in row.cells if re.fullmatch(r"image_\d+", name)]
     found = row.texts(column) if isinstance(cell, str) else cell if isinstance(cell, list) else [cell]
     return [_source(row, each) for each in found if each is not None]
+
+
+def names_a_picture(row: Row) -> bool:
+    """The hub's image folders use this column, but so do tables of text about other files."""
+    return PurePath(row.text("file_name").strip()).suffix.lower() in Image.registered_extensions().keys() - {".pdf"}
 
 
 def _source(row: Row, cell: Any) -> Any:

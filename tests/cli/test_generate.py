@@ -124,6 +124,7 @@ def test_when_the_hub_refuses_the_error_says_how_to_use_a_local_folder(command, 
 def test_a_drawing_never_replaces_its_picture(command, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     picture(1, 64, 64).save(tmp_path / "a.png")
-    code, _, err = command("--prompt", "?", "--image", tmp_path / "a.png", "--draw", "~/a.png")
-    assert code == 2
-    assert "would overwrite the picture" in err
+    for source in (tmp_path / "a.png", (tmp_path / "a.png").as_uri()):
+        code, _, err = command("--prompt", "?", "--image", source, "--draw", "~/a.png")
+        assert code == 2
+        assert "would overwrite the picture" in err

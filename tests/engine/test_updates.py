@@ -113,4 +113,6 @@ def test_a_torch_models_own_parameters_are_taken(model, checkpoint, dtype):
     model.engine.update_weights({name: torch.nn.Parameter(x) for name, x in theirs.items()})
     for tensor in theirs.values():
         tensor.zero_()
+    with pytest.raises(Qwen3VLError, match="meta device"):
+        model.engine.update_weights(theirs | {"lm_head.weight": theirs["lm_head.weight"].to("meta")})
     assert answer(model) == expected

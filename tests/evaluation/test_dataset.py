@@ -141,9 +141,12 @@ def test_ten_times_the_rows_are_read_and_scored_in_the_same_memory(tmp_path, suf
     assert peak(2000) - peak(200) < 2**20
 
 
-@pytest.mark.parametrize(("column", "pictures"), [("image_url", 1), ("file_name", 1), ("photo", 0)])
-def test_a_picture_is_found_in_its_usual_columns_or_its_lack_is_warned_of(tmp_path, caplog, column, pictures):
-    (sample,) = Dataset(str(write(tmp_path / "a.jsonl", [{column: "a.png", "question": "What?"}])))
+@pytest.mark.parametrize(
+    ("cells", "pictures"),
+    [({"image_url": "a.png"}, 1), ({"file_name": "a.JPG"}, 1), ({"file_name": "a.xlsx"}, 0), ({"photo": "a.png"}, 0)],
+)
+def test_a_picture_is_found_in_its_usual_columns_or_its_lack_is_warned_of(tmp_path, caplog, cells, pictures):
+    (sample,) = Dataset(str(write(tmp_path / "a.jsonl", [{**cells, "question": "What?"}])))
     assert len(sample.messages()[0]["content"]) == 1 + pictures
     assert ("without pictures" in caplog.text) == (not pictures)
 

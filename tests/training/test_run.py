@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -170,7 +171,7 @@ def test_sigterm_on_one_host_makes_all_save_and_end_and_all_leave_out_a_row_that
             host.kill()
     assert [(each["loss"], each["rows_left_out"]) for each in first] == [(first[0]["loss"], 1)] * 2
     assert [host.returncode for host in hosts] == [130, 130], printed
-    (step,) = {re.search(r"saved after step (\d+)", each)[1] for each in printed}
+    (step,) = {re.search(r"Stopped after step (\d+)", each)[1] for each in printed}
     assert (tmp_path / "run/checkpoints" / step).is_dir()
 
 
@@ -208,3 +209,20 @@ def test_a_folder_of_the_wrong_kind_is_named_for_what_it_is(unbroken, tmp_path, 
     ]:
         assert command(*arguments) == 2
         assert message in capsys.readouterr().err
+
+
+def test_ctrl_c_saves_though_it_has_also_ended_whoever_read_the_output(unbroken, tmp_path):
+    (process,) = start_hosts(
+        "finetune.py", [*unbroken[0], "--steps", 10**6, "--save-every", 10**6, "--output", tmp_path]
+    )
+    try:
+        next(line for line in process.stdout if line.startswith("{"))
+        # Stopped, so that it meets the closed pipe and the signal together.
+        process.send_signal(signal.SIGSTOP)
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGCONT)
+        process.wait(600)
+    finally:
+        process.kill()
+    assert [path for path in (tmp_path / "checkpoints").iterdir() if path.name.isdecimal()]
