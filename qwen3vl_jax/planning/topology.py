@@ -3,6 +3,7 @@
 import os
 
 import jax
+from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
 from qwen3vl_jax.errors import SetupError, how_to_install
@@ -29,8 +30,13 @@ def tpu_devices(name: str) -> list[jax.Device]:
     # It logs errors if it is told of no local slice, though that has no bearing on what it compiles for.
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-4")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    os.environ.setdefault("TPU_WORKER_ID", "0")
     # A rented v4 joins a chip's two cores into one device. The compiler does so only when told.
-    return _devices("tpu", name, "tpu", **{"chip_config_name": "megacore"} if name.startswith("v4") else {})
+    devices = _devices("tpu", name, "tpu", **{"chip_config_name": "megacore"} if name.startswith("v4") else {})
+    # Only on a TPU machine does JAX ask which version of Mosaic libtpu reads, and 0.12.2's own is too new for it. The
+    # public switch, JAX_FORCE_TPU_INIT, would also make it look for a cluster.
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
+    return devices
 
 
 def h100_devices(count: int = 1) -> list[jax.Device]:

@@ -129,12 +129,14 @@ def test_a_training_step_of_the_8b_fits_a_v6e_8(lora_rank):
     assert held + temporary < CHIPS["v6e"].memory
 
 
-def test_the_pages_command_compiles_and_says_nothing_else():
+def test_the_pages_command_compiles_and_logs_no_error():
     root = Path(__file__).parents[2]
     (line,) = re.findall(r"^ +qwen3vl (plan .*--compile.*)", (root / "docs/slices.md").read_text(), re.MULTILINE)
     small = ["--model", "demo", "--max-num-seqs", "1", "--max-model-len", "128"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "JAX_COMP"))}
     command = [sys.executable, "-m", "qwen3vl_jax", *line.split(), *small]
     ended = subprocess.run(command, cwd=root, env=environment | {"TPU_SKIP_MDS_QUERY": "1"}, capture_output=True)
-    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert ended.returncode == 0
+    # libtpu 0.0.55 announces itself in two lines, which is no fault.
+    assert [line for line in ended.stderr.splitlines() if not line.startswith((b"Tip: ", b"[libtpu] init: "))] == []
     assert list(json.loads(ended.stdout)["programs"]) == ["encode", "prefill", "decode", "sample_full"]
