@@ -112,7 +112,7 @@ def open_data(path: Path, faults: tuple[type[Exception], ...] = (OSError,)) -> I
         raw: Any = path.open("rb")
     try:
         # For each line, a bucket's own `readline` reads five megabytes and seeks back.
-        with raw, io.BufferedReader(raw, 2**16) if isinstance(raw, io.IOBase) else raw as stream:  # type: ignore[type-var]
+        with raw, io.BufferedReader(raw, 2**16) as stream:
             yield stream
     except faults as error:
         raise InputError(_failure(f"read {path}", error)) from None

@@ -14,7 +14,7 @@ from qwen3vl_jax.checkpoint.folder import open_weights
 from qwen3vl_jax.checkpoint.hub import Source
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.checkpoint.orbax import FORMAT_VERSION, MANIFEST, write_params
-from qwen3vl_jax.checkpoint.safetensors import INDEX, read_header, write_file
+from qwen3vl_jax.checkpoint.safetensors import INDEX, read_folder, read_header, write_file
 from qwen3vl_jax.checkpoint.stored import PIECE_BYTES, StoredWeights, Tensor, byte_count, named_dtype
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import CheckpointError
@@ -105,7 +105,7 @@ def _find_shards(source: Source) -> Path:
     if not source.commit or (source.folder / MANIFEST).exists():
         return source.fetch_weights()
     with suppress(CheckpointError):
-        open_weights(source.folder)
+        read_folder(source.folder)
         return source.folder
     return source.address
 

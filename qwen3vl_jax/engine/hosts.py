@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from qwen3vl_jax.errors import SetupError, how_to_install
+from qwen3vl_jax.sharding import format_mesh
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,14 @@ def warn_of_unused_gpu() -> None:
         and jax.default_backend() == "cpu"
     ):
         log.warning("This machine has a GPU, but jax runs on the CPU. %s", how_to_install("cuda12"))
+
+
+def require_all_hosts(mesh: Mesh) -> None:
+    if not mesh.local_devices or (jax.process_count() > 1 and mesh.size < jax.device_count()):
+        raise SetupError(
+            f"The mesh {format_mesh(mesh.shape)} leaves some of the hosts' {jax.device_count()} devices out. "
+            "Use all of them."
+        )
 
 
 def least(mesh: Mesh, values: Sequence[int]) -> list[int]:

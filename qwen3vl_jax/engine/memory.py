@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -44,14 +44,22 @@ def _limit(device: Any) -> int:
     return int(GPU_SHARE * limit) if grows else limit
 
 
-def require_room(mesh: Mesh, what: str, shapes: Any, others: Iterable[tuple[str, Any]], advice: str = "") -> None:
-    """`others` are ways to need less, each with its shapes. The error names the first two that would fit."""
+def require_room(
+    mesh: Mesh, what: str, shapes: Any, others: Callable[[list[int]], Iterable[tuple[str, Any]]], advice: str = ""
+) -> int | None:
+    """Returns what is left on a device, or None on a CPU.
+
+    `others` takes larger counts of devices, and gives ways to need less, each with its shapes. The error names the
+    first two that would fit.
+    """
     free = free_bytes(mesh)
     room, sharing = (host_memory(), len(mesh.local_devices)) if free is None else (free, 1)
     if (held := device_bytes(shapes) * sharing) < room:
-        return
+        return None if free is None else free - held
+    # A CPU's devices share its memory, so more would not help.
+    counts = [] if free is None else [mesh.size << doubling for doubling in range(1, 8)]
     # A fifth is left for the steps' own memory.
-    ways = list(islice((way for way, other in others if device_bytes(other) * sharing < 0.8 * room), 2))
+    ways = list(islice((way for way, other in others(counts) if device_bytes(other) * sharing < 0.8 * room), 2))
     raise SetupError(
         f"On the mesh {format_mesh(mesh.shape)} {what} take {held / 2**30:.1f} GiB of the "
         f"{room / 2**30:.1f} GiB that {'this host' if free is None else 'a device'} has."
@@ -60,15 +68,8 @@ def require_room(mesh: Mesh, what: str, shapes: Any, others: Iterable[tuple[str,
     )
 
 
-def larger_counts(mesh: Mesh) -> list[int]:
-    """Of devices, for `require_room` to suggest. A CPU's devices share its memory, so more would not help."""
-    return [] if free_bytes(mesh) is None else [mesh.size << doubling for doubling in range(1, 8)]
-
-
-def require_room_for_weights(packing: Packing) -> None:
-    mesh, counts = packing.mesh, larger_counts(packing.mesh)
-
-    def others() -> Iterator[tuple[str, Any]]:
+def require_room_for_weights(packing: Packing) -> int | None:
+    def others(counts: list[int]) -> Iterator[tuple[str, Any]]:
         narrow = replace(packing, dtype=jnp.dtype(jnp.bfloat16))
         yield "with --dtype bfloat16", narrow.shapes
         yield "with --quantize int8", replace(narrow, quantisation=Quantisation.choose("int8")).shapes
@@ -77,9 +78,9 @@ def require_room_for_weights(packing: Packing) -> None:
                 yield f"on {count} such devices", replace(packing, mesh=abstract_mesh(shape), scan_layers=True).shapes
 
     advice = " `qwen3vl plan` gives the context on each slice."
-    if mesh.devices.flat[0].platform == "gpu":
+    if packing.mesh.devices.flat[0].platform == "gpu":
         advice += f" It assumes XLA_PYTHON_CLIENT_MEM_FRACTION={GPU_SHARE}."
-    require_room(mesh, "the weights", packing.shapes, others(), advice)
+    return require_room(packing.mesh, "the weights", packing.shapes, others, advice)
 
 
 def decode_bytes(packing: Packing) -> int:

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from qwen3vl_jax.checkpoint.names import parameters
 from qwen3vl_jax.checkpoint.stored import named_dtype
 from qwen3vl_jax.config import Config
-from qwen3vl_jax.engine.hosts import least
-from qwen3vl_jax.engine.memory import free_bytes, host_memory, require_room_for_weights
+from qwen3vl_jax.engine.hosts import least, require_all_hosts
+from qwen3vl_jax.engine.memory import host_memory, require_room_for_weights
 from qwen3vl_jax.engine.packing import Packing
 from qwen3vl_jax.engine.quantisation import Quantisation
 from qwen3vl_jax.engine.sizes import Limits, fit_sizes
@@ -27,8 +27,6 @@ from qwen3vl_jax.processing import Processor
 from qwen3vl_jax.sharding import (
     MESH_AXES,
     check_mesh,
-    device_bytes,
-    format_mesh,
     make_mesh,
     mesh_shapes,
     parse_mesh,
@@ -63,10 +61,9 @@ def choose_mesh(config: Config, mesh: Mesh | Mapping[str, int] | str | None) -> 
     if shape["data"] > 1:
         raise SetupError(f"data={shape['data']} asks for several replicas, which only `evaluate` and `serve` run.")
     chosen = mesh if isinstance(mesh, Mesh) else make_mesh(shape)
-    if not chosen.local_devices or (chosen is not mesh and jax.process_count() > 1 and chosen.size < count):
-        raise SetupError(
-            f"The mesh {format_mesh(shape)} leaves some of the hosts' {count} devices out. Use all of them."
-        )
+    # A caller's own mesh may be one replica of several.
+    if chosen is not mesh or not chosen.local_devices:
+        require_all_hosts(chosen)
     return chosen
 
 
@@ -94,13 +91,11 @@ def make_steps(
     platform = mesh.devices.flat[0].platform
     dtype = choose_dtype(dtype, config, mesh, kernels)
     packing = Packing(config, mesh, dtype, scan_layers, quantisation)
-    require_room_for_weights(packing)
-    free = free_bytes(mesh)
+    spare = require_room_for_weights(packing)
     chosen = choose_kernels(kernels, config, mesh, dtype, quantisation.block if quantisation else None)
     if kernels == "auto" or chosen.name == "xla":
         codes = quantisation and quantisation.dtype
         chosen = tried(chosen, config, dtype, lambda passed: bool(least(mesh, [passed])[0]), codes)
-    spare = None if free is None else free - device_bytes(packing.shapes)
     pages_for = platform if chosen.name == "xla" else chosen.name
     sizes = fit_sizes(
         config,

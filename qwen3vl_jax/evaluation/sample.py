@@ -65,7 +65,8 @@ def pictures(row: Row) -> list[Any]:
 
 def names_a_picture(row: Row) -> bool:
     """The hub's image folders use this column, but so do tables of text about other files."""
-    return PurePath(row.text("file_name").strip()).suffix.lower() in Image.registered_extensions().keys() - {".pdf"}
+    suffix = PurePath(row.text("file_name").strip()).suffix.lower()
+    return suffix not in ("", ".pdf") and suffix in Image.registered_extensions()
 
 
 def _source(row: Row, cell: Any) -> Any:

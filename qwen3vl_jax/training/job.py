@@ -12,9 +12,10 @@ from qwen3vl_jax import DEMO
 from qwen3vl_jax.checkpoint.folder import open_weights
 from qwen3vl_jax.checkpoint.hub import Source
 from qwen3vl_jax.checkpoint.load import load_parameter
-from qwen3vl_jax.engine.memory import larger_counts, require_room
+from qwen3vl_jax.engine.hosts import require_all_hosts
+from qwen3vl_jax.engine.memory import require_room
 from qwen3vl_jax.engine.setup import choose_dtype, use_compilation_cache
-from qwen3vl_jax.errors import InputError, SetupError
+from qwen3vl_jax.errors import InputError
 from qwen3vl_jax.files import absolute
 from qwen3vl_jax.kernels.choose import xla_kernels
 from qwen3vl_jax.model import Qwen3VL
@@ -83,13 +84,10 @@ class Job:
         shape = parse_mesh(choices.mesh or f"data={jax.device_count()}")
         check_mesh(config, shape, jax.device_count())
         mesh = make_mesh(shape)
-        if jax.process_count() > 1 and mesh.size < jax.device_count():
-            raise SetupError(
-                f"--mesh {choices.mesh} leaves some of the hosts' {jax.device_count()} devices out. Raise data."
-            )
+        require_all_hosts(mesh)
         dtype = choose_dtype(choices.dtype, config, mesh, "xla")
         layout = Layout(config, mesh, dtype, sorted(set(choices.freeze or ())), choices.lora_rank)
-        require_room(mesh, "the weights, their gradients and Adam's moments", _held(layout), _smaller(layout))
+        require_room(mesh, "the weights, their gradients and Adam's moments", _held(layout), partial(_smaller, layout))
         return layout
 
     def _settings(self, layout: Layout) -> dict[str, Any]:
@@ -113,11 +111,11 @@ def _held(layout: Layout) -> Any:
     return [trained] * 5, frozen
 
 
-def _smaller(layout: Layout) -> Iterator[tuple[str, Any]]:
+def _smaller(layout: Layout, counts: list[int]) -> Iterator[tuple[str, Any]]:
     narrow, mesh = replace(layout, dtype=jnp.dtype(jnp.bfloat16)), layout.mesh
     yield "with --dtype bfloat16", _held(narrow)
     lora = "with --lora-rank 16" + " --dtype bfloat16" * (layout.dtype != narrow.dtype)
     yield lora, _held(replace(narrow, lora_rank=16))
-    for count in larger_counts(mesh):
+    for count in counts:
         larger = abstract_mesh({**mesh.shape, "data": mesh.shape["data"] * count // mesh.size})
         yield f"on {count} such devices", _held(replace(layout, mesh=larger))
