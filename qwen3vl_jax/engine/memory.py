@@ -39,8 +39,10 @@ def free_bytes(mesh: Mesh) -> int | None:
 def _limit(device: Any) -> int:
     stats = {} if device.platform == "cpu" else device.memory_stats() or {}
     limit = stats.get("bytes_limit", 0)
-    # A pool that grows on demand may be allowed the whole card, of which CUDA's context and libraries need some.
-    grows = device.platform == "gpu" and stats.get("pool_bytes", limit) < 0.99 * limit
+    # With no share given, jax may let its pool grow to the whole card, of which CUDA's context and libraries need some.
+    # The pool's size alone does not tell: a fixed one may not have been taken yet.
+    is_given = any(map(os.environ.get, ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")))
+    grows = device.platform == "gpu" and not is_given and stats.get("pool_bytes", limit) < 0.99 * limit
     return int(GPU_SHARE * limit) if grows else limit
 
 

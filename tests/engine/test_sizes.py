@@ -55,8 +55,14 @@ def test_a_small_cache_is_not_made_smaller_for_pictures_that_it_could_not_hold()
     assert sizes.kv_cache_tokens * cache_bytes_per_token(CONFIG, 1, 2) + working_bytes(CONFIG, sizes, 2) <= 5 * GIB
 
 
-@pytest.mark.parametrize(("pool", "limit", "usable"), [(60, 80, 73.6), (73, 73, 73)], ids=["growing", "fixed"])
-def test_a_gpus_pool_that_may_grow_leaves_cuda_room(pool, limit, usable):
+@pytest.mark.parametrize(
+    ("share", "pool", "limit", "usable"),
+    [("", 60, 80, 73.6), ("", 73, 73, 73), ("0.92", 0, 73, 73)],
+    ids=["growing", "fixed", "fixed and not yet taken"],
+)
+def test_a_gpus_pool_that_may_grow_leaves_cuda_room(monkeypatch, share, pool, limit, usable):
+    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", share)
     stats = {"bytes_limit": limit * GIB, "pool_bytes": pool * GIB, "bytes_in_use": GIB}
     mesh = SimpleNamespace(
         is_multi_process=False, local_devices=[SimpleNamespace(platform="gpu", memory_stats=stats.copy)]
