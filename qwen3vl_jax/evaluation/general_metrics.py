@@ -30,7 +30,7 @@ class GeneralMetric:
         column = next((name for name in ANSWER_COLUMNS if row.get(name) is not None), None)
         if not (self.check and column):
             return row
-        value = nested_cell(row, column)
+        value = nested_cell(row, column) if isinstance(row.get(column), str) else row.get(column)
         are_several = column == "answers" and isinstance(value, list) and not any(map(_is_number, value))
         texts = [item if isinstance(item, str) else _as_json(item) for item in (value if are_several else [value])]
         # An object needs no list around it, so a custom task can read it with `row.text`.
@@ -61,7 +61,10 @@ def field_accuracy(sample: Sample, response: str) -> Grade | None:
     """Scores the share of leaf fields that are equal, among those in either object."""
     if (given := _leaves(response)) is None:
         return None
-    rights = (_leaves(right) or {} for right in sample.answers)
+    rights = [_leaves(right) or {} for right in sample.answers]
+    if sample.row.file.suffix.lower() == ".parquet":
+        # Parquet stores a missing field as null, so such a field counts only if the response has it.
+        rights = [{path: leaf for path, leaf in right.items() if leaf != "null" or path in given} for right in rights]
     shares = (len(given.items() & right.items()) / len(given.keys() | right.keys()) for right in rights)
     return Grade(_plain(response), max(shares, default=0))
 

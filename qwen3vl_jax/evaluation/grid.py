@@ -47,7 +47,7 @@ def run_grid(grid: Grid, folder: GridFolder, host_timeout: float) -> None:
         record = folder.lay_out(models, grid.data)
         agree(peers, {"the pairs' folders": [pair["run"] for pair in record["pairs"]]})
         entries = [Entry(**pair) for pair in record["pairs"]]
-        datasets = _check(grid, entries, folder, runner)
+        datasets = _check(grid, entries, list(record["models"]), folder, runner)
         bases = base_models(models)
         if peers.index == 0:
             folder.write_json(RUN, record | {"bases": bases})
@@ -116,12 +116,16 @@ def _expand_models(names: Sequence[str]) -> list[str]:
     return [models[index] for index in order]
 
 
-def _check(grid: Grid, entries: list[Entry], folder: GridFolder, runner: JobRunner) -> dict[str, Dataset]:
+def _check(
+    grid: Grid, entries: list[Entry], model_folders: list[str], folder: GridFolder, runner: JobRunner
+) -> dict[str, Dataset]:
     """Refuses invalid data, models and settings. Returns each data set, which all its pairs share."""
     datasets = {}
-    for name in dict.fromkeys(entry.data for entry in entries):
-        runs = (folder.run_folder(entry) for entry in entries if entry.data == name)
-        # A model that joins a grid gets the task and the revision that the others had.
+    for name, data_folder in {entry.data: _data_folder(entry.run) for entry in entries}.items():
+        # A model that joins a grid gets the task and the revision that the others had, even those of earlier launches.
+        named = [entry.run for entry in entries if entry.data == name]
+        paths = [*named, *(f"{model_folder}/{data_folder}" for model_folder in model_folders)]
+        runs = (RunFolder(str(folder.path / path)) for path in paths)
         datasets[name] = grid.data_choices.open(name, next((run for run in runs if run.resumed_settings()), None))
         if runner.peers.index == 0:
             for _ in datasets[name].checked():

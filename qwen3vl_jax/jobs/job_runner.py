@@ -148,7 +148,10 @@ class JobRunner:
         if keys:
             _begin(peers, folder, attempt)
             progress = Progress(remaining.total, remaining.total - len(keys))
+            # A failure in here may leave an engine unusable, so the next job then loads the model again.
+            self._plan = None
             self._answer(job, keys, plan=plan, processor=processor, folder=folder, attempt=attempt, progress=progress)
+            self._plan = plan
         return job.finish() if peers.index == 0 else None
 
     def _source(self, choices: ModelChoices) -> Source:

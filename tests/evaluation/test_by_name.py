@@ -105,6 +105,7 @@ def test_a_model_that_joins_a_grid_gets_the_revision_that_the_others_had(hub, ev
     copy = shutil.copytree(locate("demo"), tmp_path / "models/copy")
     assert evaluate(*command, "--model", tmp_path / "models/*")[0] == 0
     publish(hub, tmp_path, "mmstar", [ROWS["mmstar"] | {"answer": "A"}])
+    assert evaluate(*command, "--model", "demo")[0] == 0
     assert evaluate(*command, "--model", "demo", copy)[0] == 0
     assert evaluate("--data", "mmstar", "--score-only", "--output", tmp_path / "grid")[0] == 0
     results = read_json(tmp_path / "grid/results.json")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from qwen3vl_jax.cli.main import main
+from qwen3vl_jax.engine.runner import Runner
 from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.evaluation.grid import _expand_models
 from qwen3vl_jax.evaluation.grid_folder import GridFolder
@@ -131,6 +132,21 @@ def test_a_failing_pair_loses_no_other_and_a_model_of_another_shape_gets_its_own
     qwen3vl("--data b.jsonl --score-only")
     assert results(tmp_path / "grid")["first", "b.jsonl"]["score"] == 100 and len(loads) == 2
     assert results(tmp_path / "grid")["torn", "unreadable.jsonl"] == found["torn", "unreadable.jsonl"]
+
+
+def test_the_pair_after_a_device_error_gets_a_new_engine(qwen3vl, tmp_path, monkeypatch):
+    runners, run = [], Runner.run
+
+    def run_unless_first(runner, plans):
+        runners.append(runner)
+        if runner is runners[0]:
+            raise RuntimeError("The device has failed.")
+        return run(runner, plans)
+
+    monkeypatch.setattr(Runner, "run", run_unless_first)
+    status, printed = qwen3vl("--model first --data a.jsonl b.jsonl")
+    assert status == 2 and "1 of 2 pairs failed" in printed
+    assert results(tmp_path / "grid")["first", "b.jsonl"]["score"] is not None
 
 
 def test_the_engine_is_sized_for_the_largest_budget_of_all_pairs(qwen3vl, tmp_path, monkeypatch):

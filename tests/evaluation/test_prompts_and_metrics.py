@@ -56,6 +56,15 @@ def test_an_answer_that_the_metric_cannot_use_fails_its_row(tmp_path, metric, an
     assert error in sample.error
 
 
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_a_null_field_and_a_missing_one_each_match_their_like(tmp_path, suffix):
+    answers = [{"a": 1, "b": None, "c": 2}, {"a": 1}, {"a": 1, "b": 2}]
+    data = dataset(tmp_path / f"a{suffix}", [{"question": "What?", "answer": row} for row in answers], metric="json")
+    first, *_ = samples = list(data)
+    scores = [data.task.metric(sample, json.dumps(row)).score for sample, row in zip(samples, answers, strict=True)]
+    assert scores == [1, 1, 1] and data.task.metric(first, '{"a": 1, "b": null, "c": 3, "d": null}').score == 0.5
+
+
 def test_a_metric_does_not_change_what_a_benchmark_asks(tmp_path):
     rows = [{"question_id": "7", "image": b64(), "bbox": [0, 0, 24, 16], "answer": ["the dog", "left pet"]}]
     own, with_iou = (dataset(tmp_path / "a.jsonl", rows, task="refcoco", metric=metric) for metric in (None, "iou"))
