@@ -1,6 +1,5 @@
 """What `generate` and `chat` share: reading standard input, loading one replica, and printing an answer."""
 
-import codecs
 import io
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from typer import Option
 from qwen3vl_jax.cli.help import media_option
 from qwen3vl_jax.cli.shared_flags import ModelFlags
 from qwen3vl_jax.cli.terminal import stderr
+from qwen3vl_jax.errors import InputError
 
 if TYPE_CHECKING:
     from qwen3vl_jax.api import Model
@@ -22,15 +22,11 @@ NumFrames = Annotated[int | None, media_option(help="Frames to sample from each 
 
 
 def input_lines() -> Iterator[str]:
-    """Returns the lines of standard input as they come. It is UTF-8, or UTF-16 with a byte order mark.
-
-    An invalid byte becomes a lone surrogate, for which the processor refuses that message.
-    """
-    if isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdin.buffer, io.BufferedReader):
-        is_utf16 = sys.stdin.buffer.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8-sig", "surrogateescape")
-        sys.stdin.reconfigure(encoding=encoding, errors=errors, newline=None)
-    return iter(sys.stdin)
+    """Yields the lines of standard input as they come."""
+    try:
+        yield from io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError("Standard input is not UTF-8. Convert it to UTF-8.") from None
 
 
 def load_replica(flags: ModelFlags, revision: str | None, processor: "Processor") -> "Model":

@@ -70,11 +70,11 @@ def test_a_chat_remembers_from_the_cache_until_it_is_reset_and_prints_only_answe
 
 def test_a_bad_line_costs_one_error_and_nothing_else(run, asked, tmp_path):
     (tmp_path / "notes.png").write_text("No image")
-    bad = [b"/image gone.png", b"/video gone.mp4", b"/image notes.png", b"/image", b"/imgae a", b"x" * 2000, b"caf\xe9"]
+    bad = [b"/image gone.png", b"/video gone.mp4", b"/image notes.png", b"/image", b"/imgae a", b"x" * 2000]
     status, _, err = run("chat", *PLAIN, typed=b"\n".join([b"Hi", *bad, b"Why?"]))
     with_errors = [prompt for prompt, *_ in asked]
     assert (status, err.count("Error: "), err.count("gone."), err.count("notes.png")) == (0, len(bad), 2, 1)
-    run("chat", *PLAIN, typed="Hi\r\nWhy?\r\n".encode("utf-16"))
+    run("chat", *PLAIN, typed="Hi\r\nWhy?\r\n".encode("utf-8-sig"))
     assert [prompt for prompt, *_ in asked] == with_errors * 2
 
 
@@ -90,11 +90,18 @@ def test_ctrl_c_stops_an_answer_and_the_chat_keeps_what_was_said(run, asked, mon
     assert (len(stopped.token_ids), len(whole.token_ids)) == (3, 6) and second.startswith(first)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_generate_takes_a_system_message_and_a_prompt_from_standard_input(run, asked, encoding):
     flags = ["--system", "Be brief.", "--prompt", "-", "--chat-template-kwargs", '{"reasoning_effort": "low"}']
     assert run("generate", *flags, typed="Café\r\nWhy?\r\n".encode(encoding))[0] == 0
     assert asked[0][0] == "system\nEffort: low\n\nBe brief.\nuser\nCafé\nWhy?\nassistant\n<think>\n"
+
+
+@pytest.mark.parametrize("command", [["chat"], ["generate", "--prompt", "-"]])
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_standard_input_in_another_encoding_is_refused(run, asked, command, encoding):
+    status, _, err = run(*command, typed="Café\nWhy?\n".encode(encoding))
+    assert status == 2 and "not UTF-8" in err and not asked
 
 
 def test_max_frames_limits_a_video_in_both_commands(run, asked, tmp_path):
