@@ -146,14 +146,14 @@ def train(
     processor, mesh, rng = Processor.from_folder(folder), make_mesh({}), np.random.default_rng(seed)
     # Images and conversations are short, so small blocks waste less.
     small_tiles = Kernel("xla", RANGE_ATTENTION, partial(range_attention, tile_size=64))
-    kernels = xla_kernels(shapes_on(mesh, processor.config, "float32"), mesh).using(small_tiles)
+    kernels = xla_kernels(shapes_on(mesh, processor.config, jnp.dtype("float32")), mesh).using(small_tiles)
     config, model = processor.config, Qwen3VL(processor.config, kernels=kernels)
     weights = {"-".join(parameter.path): initial_value(rng, parameter) for parameter in parameters(config)}
     weights |= whitening(processor, rng)
     for stage, steps, mergers in (("Tower", tower_steps, False), ("Mergers", merger_steps, True)):
         run_stage(stage, pretrain(model, processor, weights, Muon(steps, 2e-3, weight_decay=0.05), rng, mergers))
 
-    layout = TrainingLayout(config, mesh, jnp.float32, freeze=["vision", "mergers"])
+    layout = TrainingLayout(config, mesh, jnp.dtype("float32"), freeze=["vision", "mergers"])
     trainer = Trainer(model, layout, Muon(answer_steps, 3e-3, weight_decay=0.05), TOKENS)
     trainer.load(lambda parameter: weights["-".join(parameter.path)])
     run_stage("Answers", map(trainer.step, islice(batches(processor, rng), answer_steps)))

@@ -11,6 +11,8 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.errors import SetupError
@@ -39,23 +41,23 @@ def partition(mesh: Mapping[str, int], logical: Sequence[str | None], shape: Seq
     return PartitionSpec(*(mesh_axes(mesh, name, size) or None for name, size in zip(logical, shape, strict=True)))
 
 
-def on_mesh(mesh: Mesh, logical: Sequence[str | None], shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
+def on_mesh(mesh: Mesh, logical: Sequence[str | None], shape: Sequence[int], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
         tuple(shape), dtype, sharding=NamedSharding(mesh, partition(mesh.shape, logical, shape))
     )
 
 
-def shardings(shapes: Any) -> Any:
+def shardings(shapes: PyTree) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
 
 
-def device_bytes(shapes: Any) -> int:
+def device_bytes(shapes: PyTree) -> int:
     """Returns the bytes that one device holds of a tree of sharded shapes."""
     leaves = jax.tree.leaves(shapes)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in leaves)
 
 
-def zeros(shapes: Any) -> Any:
+def zeros(shapes: PyTree) -> Any:
     leaves, structure = jax.tree.flatten(shapes)
     return jax.tree.unflatten(structure, _zeros(tuple(leaves))())
 
@@ -66,7 +68,7 @@ def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Callable:
     return jax.jit(lambda: tuple(jnp.zeros(x.shape, x.dtype) for x in shapes), out_shardings=shardings(shapes))
 
 
-def uninitialised(shapes: Any) -> Any:
+def uninitialised(shapes: PyTree) -> Any:
     """Makes arrays on one CPU device without writing to them, so that the system provides memory as it is used."""
     leaves, structure = jax.tree.flatten(shapes)
     return jax.tree.unflatten(structure, _uninitialised(tuple(leaves))())

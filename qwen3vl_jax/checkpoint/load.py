@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.checkpoint.names import Parameter, parameters
 from qwen3vl_jax.checkpoint.stored import Region, StoredParameter, StoredWeights, Tensor
@@ -29,11 +30,11 @@ class HostShards:
         return jax.make_array_from_single_device_arrays(self.target.shape, self.target.sharding, placed)
 
 
-def read_parameter(weights: StoredWeights, mesh: Mesh, dtype: Any, parameter: Parameter) -> HostShards:
+def read_parameter(weights: StoredWeights, mesh: Mesh, dtype: DTypeLike, parameter: Parameter) -> HostShards:
     return _read_shards(partial(weights.read, parameter), on_mesh(mesh, parameter.axes, parameter.shape, dtype))
 
 
-def load_parameter(weights: StoredWeights, mesh: Mesh, dtype: Any, parameter: Parameter) -> jax.Array:
+def load_parameter(weights: StoredWeights, mesh: Mesh, dtype: DTypeLike, parameter: Parameter) -> jax.Array:
     return read_parameter(weights, mesh, dtype, parameter).to_devices()
 
 
@@ -67,7 +68,7 @@ def read_quantised(
     return values, by_block(stored.scales), by_block(stored.zero_points) if stored.zero_points else None
 
 
-def load_params(weights: StoredWeights, mesh: Mesh, dtype: Any) -> Params:
+def load_params(weights: StoredWeights, mesh: Mesh, dtype: DTypeLike) -> Params:
     """Loads the public parameter tree, which has one entry for each layer, for `Qwen3VL.apply`."""
     flat = {
         parameter.path: load_parameter(weights, mesh, weights.dtype_of(parameter, dtype), parameter)

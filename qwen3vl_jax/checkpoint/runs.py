@@ -30,7 +30,7 @@ _LAYER_NUMBER = re.compile(r"(\w+-(?:blocks|layers))_(\d+)(-.*)")
 log = logging.getLogger(__name__)
 
 
-def stack_key(parameter: Parameter, group_size: int = 1) -> str:
+def stack_key(parameter: Parameter, group_size: int) -> str:
     """Returns the key under which a run stores a parameter, given the size of the decoder's `layer_group`."""
     return _stack_slot(parameter, group_size)[0]
 

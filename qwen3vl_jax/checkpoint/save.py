@@ -87,8 +87,9 @@ def save_params(
     def write(tensors: list[Tensor]) -> None:
         stored: list[ParameterTensor] = []
         for parameter, tensor in zip(arrays, tensors, strict=True):
-            own = np.dtype(_STORED_AS[tensor.dtype.name])
-            stored.append((parameter, "", Cast(StoredParameter(tensor), cast_dtype(parameter, own, cast_to or own))))
+            stored_dtype = np.dtype(_STORED_AS[tensor.dtype.name])
+            written_dtype = cast_dtype(parameter, stored_dtype, cast_to or stored_dtype)
+            stored.append((parameter, "", Cast(StoredParameter(tensor), written_dtype)))
         source, model_dtype = Source.find(like, revision), _commonest_dtype(stored)
         _warn_of_unsuited_tokenizer(read_processor(source), config, like)
         stored += [(part, "", Cast(value, np.dtype(model_dtype))) for part, value in _mtp_of(source, config).items()]

@@ -194,7 +194,7 @@ def named_dtype(choice: Any) -> np.dtype:
     return jnp.dtype(choice)
 
 
-def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Allocates at a multiple of 64 bytes, so that a CPU device uses the array in place and does not copy it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)

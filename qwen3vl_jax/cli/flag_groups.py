@@ -36,19 +36,19 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
         if isinstance(group, type) and is_dataclass(group):
             groups[name] = group, markers[0] if markers else Ignoring()
     flags = [flag for name, flag in signature.parameters.items() if name not in groups]
-    own = {flag.name for flag in flags}
+    replaced = {flag.name for flag in flags}
     for group, ignored in groups.values():
         flags += [
             _hidden(flag) if name in ignored else flag
             for name, flag in inspect.signature(group).parameters.items()
-            if name not in own
+            if name not in replaced
         ]
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
         for name, (group, ignored) in groups.items():
             values[name] = group(
-                **{field.name: values.pop(field.name) for field in fields(group) if field.name not in own}
+                **{field.name: values.pop(field.name) for field in fields(group) if field.name not in replaced}
             )
             warn_ignored(command.__name__, values[name], only=ignored)
         command(**values)

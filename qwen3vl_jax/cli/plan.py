@@ -114,6 +114,6 @@ def _measure(data: str, job: JobFlags, flags: ModelFlags) -> "JobEstimate":
 def _job_summary(workload: "JobEstimate", found: "Plan") -> dict[str, Any]:
     from qwen3vl_jax.tools.planning.job_estimate import floor_seconds
 
-    seconds = None if found.obstacle else floor_seconds(workload, found, found.max_num_seqs)
+    seconds = None if found.obstacle else floor_seconds(workload, found)
     chip_hours = seconds and seconds * found.slice.chips / 3600
     return workload.summary() | {"floor_seconds": seconds, "floor_chip_hours": chip_hours}

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels import numerics
@@ -97,7 +98,12 @@ class Kernels:
 
     @partial(_compiled_once, static_argnums=(0, 3), static_argnames=("dtype", "epilogue"))
     def matmul(
-        self, x: Float[Array, "tokens inputs"], weight: Any, dtype: Any = None, *, epilogue: Epilogue | None = None
+        self,
+        x: Float[Array, "tokens inputs"],
+        weight: Any,
+        dtype: DTypeLike | None = None,
+        *,
+        epilogue: Epilogue | None = None,
     ) -> Float[Array, "tokens *outputs"]:
         """Multiplies by a weight of any type. Every dense matmul of the model comes through here.
 
@@ -142,12 +148,12 @@ class Kernels:
         out = project(x, weight)
         return out.reshape(len(x), groups, -1) if groups and epilogue == "store" else out
 
-    def _sharded_int4_matmul(self, x: Array, weight: Int4 | Stack, dtype: Any) -> Array:
+    def _sharded_int4_matmul(self, x: Array, weight: Int4 | Stack, dtype: DTypeLike) -> Array:
         matrix: Int4 = weight.values if isinstance(weight, Stack) else weight
         out = self._on_shards(partial(self[INT4_MATMUL], dtype=dtype), matrix.split, dtype)(x, weight)
         return out.reshape(len(x), matrix.groups, -1) if matrix.groups else out
 
-    def _on_shards(self, matmul: Callable, split: str | None, dtype: Any = None) -> Callable:
+    def _on_shards(self, matmul: Callable, split: str | None, dtype: DTypeLike | None = None) -> Callable:
         """Hands each device its part of a weight whose "inputs" or "outputs" are split. XLA cannot divide a kernel."""
         inputs, outputs = ("tensor" if split == axis else None for axis in ("inputs", "outputs"))
 
@@ -178,7 +184,7 @@ class Kernels:
         tokens = len(x.stream if isinstance(x, Residual) else x)
         if ADD_NORM not in self or tokens > FEW_TOKENS * self.shards:
             return ADD_NORM.reference(self, x, weight, eps)
-        rows: Any = P(SEQUENCES)
+        rows = P(SEQUENCES)
         specs = Residual(rows, P(None, SEQUENCES)) if isinstance(x, Residual) else rows  # type: ignore[arg-type]
         return self.per_device(partial(self[ADD_NORM], eps=eps), (specs, P()), rows)(x, weight)
 
@@ -194,7 +200,7 @@ class Kernels:
             return self.embed(table, jnp.tile(ids, 2))[:1]
         return table.rows(ids) if isinstance(table, RowQuantised) else jnp.take(table, ids, axis=0, mode="clip")
 
-    def state_dtype(self, dtype: Any) -> Any:
+    def state_dtype(self, dtype: DTypeLike) -> Any:
         """Returns the dtype of what is updated in place: the KV cache and the vision features."""
         return jnp.dtype(jnp.float32 if self.declared(PAGED_ATTENTION).float32_state else dtype)
 

@@ -1,10 +1,12 @@
 """Seeded random arrays for the operations' examples, and the measure by which results are compared."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.quantisation.eight_bit import Order, Quantised
 from qwen3vl_jax.quantisation.int4 import Int4
@@ -17,29 +19,39 @@ Two correct bfloat16 kernels differ by about 5e-3. A kernel that misses one key 
 """
 
 
-def normal(rng: np.random.Generator, dtype: Any, *shape: int, scale: float = 1.0) -> np.ndarray:
-    return (rng.standard_normal(shape, np.float32) * scale).astype(dtype)
+def as_argument(x: np.ndarray) -> Array:
+    """Types a host array as a kernel's argument. It stays on the host, so that the caller chooses its device."""
+    return cast(Array, x)
+
+
+def normal(rng: np.random.Generator, dtype: DTypeLike, *shape: int, scale: float = 1.0) -> Array:
+    return as_argument((rng.standard_normal(shape, np.float32) * scale).astype(dtype))
 
 
 def random_weight(
-    rng: np.random.Generator, shape: tuple[int, ...], dtype: Any, quantised_dtype: Any, blocks: int, order: Order
+    rng: np.random.Generator,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    quantised_dtype: DTypeLike | None,
+    blocks: int,
+    order: Order,
 ) -> Any:
     """Makes a weight of shape `[*stack, inputs, outputs]`, quantised in `blocks` blocks if there is a type for that."""
     if quantised_dtype == jnp.int4:
         return int4_weight(rng, shape, blocks, dtype, order, has_zero_points=True)
-    weight: Any = normal(rng, dtype, *shape, scale=shape[-2] ** -0.5)
+    weight = normal(rng, dtype, *shape, scale=shape[-2] ** -0.5)
     return Quantised.of(weight, quantised_dtype, blocks).in_order(order) if quantised_dtype else weight
 
 
 def int4_weight(
-    rng: np.random.Generator, shape: tuple[int, ...], blocks: int, dtype: Any, order: Order, has_zero_points: bool
+    rng: np.random.Generator, shape: tuple[int, ...], blocks: int, dtype: DTypeLike, order: Order, has_zero_points: bool
 ) -> Int4:
     """The scales and zero points differ widely, so that one taken from the wrong block shows."""
     *stack, inputs, outputs = shape
     values, zero_points = (rng.integers(-8, 8, (*stack, size, outputs), np.int8) for size in (inputs, blocks))
     scales = rng.uniform(0.02, 0.2, zero_points.shape) * inputs**-0.5
-    parts: Any = values, scales, zero_points if has_zero_points else None
-    return Int4.of(*parts, dtype=dtype, order=order)  # type: ignore[misc]
+    offsets = as_argument(zero_points) if has_zero_points else None
+    return Int4.of(as_argument(values), as_argument(scales), offsets, dtype, order)
 
 
 def relative_error(actual: Any, expected: Any) -> float:

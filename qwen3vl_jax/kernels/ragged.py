@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
@@ -137,3 +138,13 @@ class Tiles:
     groups: Int32[Array, " tiles"]
     live: Int32[Array, ""]
     """Only this many leading tiles are computed. The other rows of the result are undefined."""
+
+
+def take_rows(table: Array | np.ndarray, rows: Array | np.ndarray) -> Array:
+    """Gathers rows. One that is negative or past the end gives zeros."""
+    return jnp.asarray(table).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def put_rows(table: Array | np.ndarray, rows: Array | np.ndarray, values: Array | np.ndarray) -> Array:
+    """Scatters rows in place. One that is negative or past the end is dropped."""
+    return jnp.asarray(table).at[rows].set(values.astype(table.dtype), mode="drop", wrap_negative_indices=False)

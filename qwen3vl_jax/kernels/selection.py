@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from qwen3vl_jax.config import Config
@@ -43,7 +44,7 @@ class Candidates:
         return allowed[-1] if allowed else self.baseline.declared(operation)
 
 
-def shapes_on(mesh: Mesh, config: Config, dtype: Any, quantisation: Any = None, **details: Any) -> KernelShapes:
+def shapes_on(mesh: Mesh, config: Config, dtype: np.dtype, quantisation: Any = None, **details: Any) -> KernelShapes:
     """Describes a model on a mesh. `quantisation` is the weights' `Quantisation`, and `details` are further fields."""
     if quantisation:
         details |= {"quantised_dtype": quantisation.dtype, "block": quantisation.block}

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.config import Config, LinearAttentionConfig
 from qwen3vl_jax.quantisation.eight_bit import Order
@@ -15,12 +16,12 @@ class KernelShapes:
     config: Config
     tensor: int
     """The size of the mesh's axis that divides the heads."""
-    dtype: Any
-    quantised_dtype: Any = None
+    dtype: np.dtype
+    quantised_dtype: DTypeLike | None = None
     """The dtype of the weights' quantised values, if the weights are quantised."""
     block: int | None = None
     """How many inputs of a quantised weight share one scale. None means all of the inputs."""
-    cache_dtype: Any = None
+    cache_dtype: DTypeLike | None = None
     """The dtype of an 8-bit KV cache."""
     order: Order = "rows"
     """The layout of quantised weights."""

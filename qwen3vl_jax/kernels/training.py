@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.kernels import numerics
@@ -34,7 +36,7 @@ def training_kernels(
     choice: str,
     config: Config,
     mesh: Mesh,
-    dtype: Any,
+    dtype: np.dtype,
     min_across_hosts: Callable[[Sequence[int]], list[int]] = list,
     can_run: bool = True,
 ) -> Kernels:
@@ -52,10 +54,10 @@ def training_kernels(
     if is_cpu and chosen[RANGE_ATTENTION].backend == "xla":
         attention = training_attention
 
-    def matmul(x: Array, weight: Array, dtype: Any) -> Array:
+    def matmul(x: Array, weight: Array, dtype: DTypeLike) -> Array:
         return mark_costly(multiply(x, weight, dtype))
 
-    def dequantising_matmul(x: Array, weight: Any, dtype: Any) -> Array:
+    def dequantising_matmul(x: Array, weight: Any, dtype: DTypeLike) -> Array:
         return matmul(x, weight.astype(x.dtype).T, dtype)
 
     functions: dict[Any, Callable] = {
@@ -93,7 +95,7 @@ def _with_input_dtype_gradients(
     """Keeps the backward matmuls in the input's dtype. JAX's own rule would upcast a copy of the weight."""
 
     @partial(jax.custom_vjp, nondiff_argnums=(2,))
-    def multiply(x: Array, weight: Array, dtype: Any) -> Array:
+    def multiply(x: Array, weight: Array, dtype: DTypeLike) -> Array:
         return matmul(x, weight, dtype)
 
     def backward(_: Any, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
 
 from etils import epath
+from jax import Device
 
 from qwen3vl_jax.errors import SetupError
 from qwen3vl_jax.storage.atomic import write_atomically
@@ -63,7 +63,7 @@ class TuningFile:
     versions: dict[str, str]
 
     @staticmethod
-    def of(device: Any) -> "TuningFile":
+    def of(device: Device) -> "TuningFile":
         versions = {}
         for name in LIBRARIES:
             with suppress(PackageNotFoundError):

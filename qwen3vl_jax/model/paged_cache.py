@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Int32
 
 from qwen3vl_jax.config import FULL_ATTENTION, TextConfig
@@ -52,7 +53,7 @@ class PagedCache(struct.PyTreeNode):
         mesh: Mesh,
         pages: int,
         page_size: int,
-        dtype: Any,
+        dtype: DTypeLike,
         states: StatePool | None = None,
         window: HiddenWindow | None = None,
     ) -> "PagedCache":

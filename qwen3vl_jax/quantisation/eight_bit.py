@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int8, Num
 
 Order = Literal["rows", "columns", "words"]
@@ -29,7 +30,7 @@ class Quantised:
     by_row: bool = struct.field(pytree_node=False, default=False)
 
     @staticmethod
-    def of(weight: Float[Array, "*stack inputs outputs"], dtype: Any, blocks: int = 1) -> "Quantised":
+    def of(weight: Float[Array, "*stack inputs outputs"], dtype: DTypeLike, blocks: int = 1) -> "Quantised":
         """Quantises symmetrically, so that the largest magnitude of each block becomes the dtype's largest value."""
         blocked, is_integer = in_blocks(weight, blocks).astype(jnp.float32), jnp.issubdtype(dtype, jnp.integer)
         scales = jnp.abs(blocked).max(-2, keepdims=True) / (127 if is_integer else float(jnp.finfo(dtype).max))
@@ -55,7 +56,7 @@ class Quantised:
         values = in_blocks(self.values.mT, self.scales.shape[-3]) if self.by_row else self.values.reshape(self.shape).mT
         return replace(self, values=values, by_row=not self.by_row)
 
-    def astype(self, dtype: Any) -> Float[Array, "*stack inputs outputs"]:
+    def astype(self, dtype: DTypeLike) -> Float[Array, "*stack inputs outputs"]:
         return (self.in_order("columns").values.astype(jnp.float32) * self.scales).astype(dtype).reshape(self.shape)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from qwen3vl_jax.quantisation.eight_bit import Order, in_blocks
@@ -30,7 +31,11 @@ class Int4:
 
     @staticmethod
     def of(
-        values: Int[Array, "*stack inputs outputs"], scales: Array, zero_points: Array | None, dtype: Any, order: Order
+        values: Int[Array, "*stack inputs outputs"],
+        scales: Array,
+        zero_points: Array | None,
+        dtype: DTypeLike,
+        order: Order,
     ) -> "Int4":
         """Packs integers, with scales and zero points of shape `[*stack, blocks, outputs]`."""
         scales, zero_points = jax.tree.map(lambda x: x.astype(dtype), (scales, zero_points))
@@ -93,7 +98,7 @@ class Int4:
         unpacked = replace(self, values=values).map_with_axes(lambda x, axes: x if axes == _BY_INPUT else x.mT)
         return Int4.of(unpacked.values, unpacked.scales, unpacked.zero_points, self.scales.dtype, order)
 
-    def astype(self, dtype: Any) -> Float[Array, "*stack inputs outputs"]:
+    def astype(self, dtype: DTypeLike) -> Float[Array, "*stack inputs outputs"]:
         if self.order == "words":
             return self.in_order("rows").astype(dtype)
         # A GPU's compiler fuses this into a matmul only if the values keep their own order until the end.

@@ -1,7 +1,5 @@
 """The pages of the KV cache, unquantised or in eight bits, and how a step writes to them."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -27,7 +25,7 @@ class QuantisedPages:
     """The dtype that `bits` encode: int8 or float8_e4m3fn."""
 
     @staticmethod
-    def of(pages: Float[Array, "pages page_size two_kv_heads head_dim"], dtype: Any) -> "QuantisedPages":
+    def of(pages: Float[Array, "pages page_size two_kv_heads head_dim"], dtype: DTypeLike) -> "QuantisedPages":
         bits, scales = _quantise(pages, dtype)
         return QuantisedPages(lax.collapse(bits, 2), scales.mT, dtype)
 
@@ -50,7 +48,7 @@ Pages = Float[Array, "pages page_size two_kv_heads head_dim"] | QuantisedPages
 """Keys are in the even heads, and values in the odd ones."""
 
 
-def widen(bits: Int8[Array, "*shape"], stored_dtype: Any, dtype: Any) -> Float[Array, "*shape"]:
+def widen(bits: Int8[Array, "*shape"], stored_dtype: DTypeLike, dtype: DTypeLike) -> Float[Array, "*shape"]:
     """Converts stored bits to numbers, without their scales. This is exact in bfloat16."""
     if stored_dtype == jnp.int8:
         return bits.astype(dtype)
@@ -58,12 +56,12 @@ def widen(bits: Int8[Array, "*shape"], stored_dtype: Any, dtype: Any) -> Float[A
     return lax.bitcast_convert_type(bits, stored_dtype).astype(jnp.float32).astype(dtype)
 
 
-def largest_value(dtype: Any) -> float:
+def largest_value(dtype: DTypeLike) -> float:
     """Returns what a row's largest magnitude is scaled to."""
     return 127.0 if dtype == jnp.int8 else float(jnp.finfo(dtype).max)
 
 
-def to_bits(scaled: Float32[Array, "*shape"], stored_dtype: Any) -> Int8[Array, "*shape"]:
+def to_bits(scaled: Float32[Array, "*shape"], stored_dtype: DTypeLike) -> Int8[Array, "*shape"]:
     """Quantises numbers that have been divided by their scales. It is the inverse of `widen`."""
     scaled = jnp.clip(scaled, -largest_value(stored_dtype), largest_value(stored_dtype))
     if stored_dtype == jnp.int8:
@@ -85,7 +83,7 @@ def write_tokens(
     )
 
 
-def _quantise(x: Float[Array, "*rows head_dim"], dtype: Any) -> tuple[Int8[Array, "*rows head_dim"], Array]:
+def _quantise(x: Float[Array, "*rows head_dim"], dtype: DTypeLike) -> tuple[Int8[Array, "*rows head_dim"], Array]:
     """Scales each row so that its largest magnitude becomes the dtype's. A row with a NaN gets a NaN scale."""
     x, largest = x.astype(jnp.float32), largest_value(dtype)
     scales = lax.reduce_precision(jnp.abs(x).max(-1, keepdims=True) / largest, exponent_bits=8, mantissa_bits=7)

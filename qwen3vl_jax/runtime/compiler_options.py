@@ -4,10 +4,11 @@ import os
 from typing import Any
 
 import jax
+from jax import Device
 from jax.sharding import Mesh
 
 
-def gpu_compiler_options(device: Any, quantisation: Any) -> dict[str, Any]:
+def gpu_compiler_options(device: Device, quantisation: Any) -> dict[str, Any]:
     disabled_passes = (
         # It counts the donated cache against a limit already lowered by it, and recomputes for nothing.
         "rematerialization",

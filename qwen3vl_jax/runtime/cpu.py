@@ -4,6 +4,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from jax import Device
+
 _BFLOAT16 = ("avx512_bf16", "amx_bf16")
 _INT8 = ("avx512_vnni", "amx_int8")
 _HARMFUL_PASSES = (
@@ -32,7 +34,7 @@ def has_int8_instructions() -> bool:
     return any(name in _INT8 for name in instruction_sets())
 
 
-def cpu_compiler_options(device: Any, quantisation: Any) -> dict[str, Any]:
+def cpu_compiler_options(device: Device, quantisation: Any) -> dict[str, Any]:
     """Makes a sum over a weight's rows one vectorised loop, which is how the CPU's kernels multiply one token."""
     return {
         # By default sums go to the library too, which reads a weight at a third of the speed.

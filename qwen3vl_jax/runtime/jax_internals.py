@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Device
 
 from qwen3vl_jax.errors import SetupError
 
@@ -59,7 +60,7 @@ def act_as_tpu_host() -> None:
     vars(import_module("jax._src.cloud_tpu_init"))["running_in_cloud_tpu_vm"] = True
 
 
-def act_as_gpu_host(device: Any) -> None:
+def act_as_gpu_host(device: Device) -> None:
     """Makes jax lower Mosaic GPU kernels for this GPU's architecture, under any mesh of its kind.
 
     JAX asks the default device for the architecture, and assumes Hopper if that is a CPU.

@@ -6,7 +6,9 @@ from itertools import islice
 from typing import Any
 
 import jax
+from jax import Device
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from qwen3vl_jax import GPU_SHARE
 from qwen3vl_jax.errors import SetupError
@@ -30,7 +32,7 @@ def free_bytes(mesh: Mesh) -> int | None:
     return min_across_hosts(mesh, [local >> 20])[0] << 20
 
 
-def _limit(device: Any) -> int:
+def _limit(device: Device) -> int:
     """Returns the bytes that jax may allocate on a device, or 0 if the device reports no limit."""
     stats = {} if device.platform == "cpu" else device.memory_stats() or {}
     limit = stats.get("bytes_limit", 0)
@@ -42,7 +44,11 @@ def _limit(device: Any) -> int:
 
 
 def require_room(
-    mesh: Mesh, what: str, shapes: Any, alternatives: Callable[[list[int]], Iterable[tuple[str, Any]]], advice: str = ""
+    mesh: Mesh,
+    what: str,
+    shapes: PyTree,
+    alternatives: Callable[[list[int]], Iterable[tuple[str, Any]]],
+    advice: str = "",
 ) -> int | None:
     """Checks that `shapes` fit. Returns the bytes left on a device, or None on a CPU.
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import tokenizers
 from jax.sharding import Mesh, Sharding
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.api import Model
 from qwen3vl_jax.checkpoint.names import Parameter
@@ -58,7 +59,7 @@ def mean_value(text: TextConfig, name: str) -> float:
     return float("norm" in name and name.endswith("weight") and not is_zero_centred)
 
 
-def random_parameters(text: TextConfig, mesh: Mesh, dtype: Any) -> Callable[[Parameter], jax.Array]:
+def random_parameters(text: TextConfig, mesh: Mesh, dtype: DTypeLike) -> Callable[[Parameter], jax.Array]:
     """Returns a function that generates each parameter on the mesh, with a new seed each time."""
     seeds = count()
 
@@ -85,7 +86,7 @@ def end_completions(engine: Engine, completions: list[Generation]) -> None:
 
 
 @cache
-def random_array_factory(shape: tuple[int, ...], dtype: Any, sharding: Sharding | None = None) -> Any:
+def random_array_factory(shape: tuple[int, ...], dtype: DTypeLike, sharding: Sharding | None = None) -> Any:
     """Returns a function that makes a random array from a seed, a standard deviation and a mean.
 
     A benchmark cannot use zeros, because matmuls run faster on zeros.

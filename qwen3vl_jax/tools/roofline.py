@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from qwen3vl_jax.kernels.ops.plain_matmul import plain_matmul
 from qwen3vl_jax.tools.random_weights import random_array_factory
@@ -23,7 +24,7 @@ class Roofline:
     """The rate of a large square matmul."""
 
     @staticmethod
-    def measure(dtype: Any) -> "Roofline":
+    def measure(dtype: np.dtype) -> "Roofline":
         side = 1024 if jax.default_backend() == "cpu" else 8192
         matrix = random_array_factory((side, side), dtype)(0, side**-0.5)
         return Roofline(

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
+from jaxtyping import PyTree
 
 from qwen3vl_jax.errors import CheckpointError, InputError
 from qwen3vl_jax.storage.files import absolute, failing_as, failing_to_write, has_appeared, matching
@@ -28,8 +29,8 @@ class TrainingState(Protocol):
 
     layout: TrainingLayout
     trainable: FlatParams
-    opt_state: Any
-    opt_state_shapes: Any
+    opt_state: PyTree
+    opt_state_shapes: PyTree
 
 
 def read_keep_checkpoints(given: int | str | None) -> int | Literal["all"] | None:

@@ -66,7 +66,7 @@ class TrainingLayout:
 
     config: Config
     mesh: Mesh
-    dtype: Any
+    dtype: np.dtype
     """The dtype of the frozen parameters. Trainable parameters are float32."""
     freeze: Collection[str] = ()
     lora_rank: int = 0

@@ -12,7 +12,7 @@ import optax
 from jax import Array
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Float32
+from jaxtyping import Float32, PyTree
 
 from qwen3vl_jax.checkpoint.gather import write_on_one_host
 from qwen3vl_jax.checkpoint.peft_export import write_adapter
@@ -317,7 +317,9 @@ class Trainer:
         value, gradient = jax.value_and_grad(weighted_sum)(trainable)
         return jax.tree.map(jnp.add, total, gradient), value
 
-    def _update(self, trainable: FlatParams, opt_state: Any, gradient: FlatParams) -> tuple[Any, Any, FlatParams, Any]:
+    def _update(
+        self, trainable: FlatParams, opt_state: PyTree, gradient: FlatParams
+    ) -> tuple[Any, Any, FlatParams, Any]:
         """Applies the optimiser. Also returns the gradient's buffers as zeros, for the next step, and its norm."""
         updates, opt_state = self._transformation.update(gradient, opt_state, trainable)
         emptied = jax.tree.map(jnp.zeros_like, gradient)

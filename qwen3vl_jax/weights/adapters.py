@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.checkpoint.stored import StoredWeights
@@ -41,7 +42,7 @@ class AdapterSlots:
                 "quantised engine was loaded without room for that. Load the model again, with the new adapter."
             )
 
-    def shapes(self, parameter: Parameter, mesh: Mesh, dtype: Any) -> list[jax.ShapeDtypeStruct]:
+    def shapes(self, parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> list[jax.ShapeDtypeStruct]:
         """Returns the shapes of `a` and `b`."""
         *rows, columns = parameter.shape
         a = (*(rows[:1] if "experts" in parameter.axes else ()), self.rank, columns)
@@ -49,7 +50,7 @@ class AdapterSlots:
         return [on_mesh(mesh, axes, shape, dtype) for axes, shape in pairs]
 
     def attach(
-        self, value: Any, parameter: Parameter, weights: StoredWeights | None, mesh: Mesh, dtype: Any
+        self, value: Any, parameter: Parameter, weights: StoredWeights | None, mesh: Mesh, dtype: DTypeLike
     ) -> LowRank:
         """Puts a parameter's factors on the devices, beside its value. Where `weights` have none, they are zero."""
         shapes = self.shapes(parameter, mesh, dtype)

@@ -65,7 +65,7 @@ class HeldWeight:
 class WeightFormats:
     text: TextConfig
     mesh: Mesh
-    dtype: Any
+    dtype: np.dtype
     quantisation: Quantisation | None
 
     @property

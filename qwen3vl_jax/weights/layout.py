@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
+import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
@@ -48,7 +49,7 @@ class WeightLayout:
 
     config: Config
     mesh: Mesh
-    dtype: Any
+    dtype: np.dtype
     scan_layers: bool | None = None
     """Whether to stack the layers and scan over them. None uses the platform's default."""
     quantisation: Quantisation | None = None

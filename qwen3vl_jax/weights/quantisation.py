@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.checkpoint.compressed import modules_of
 from qwen3vl_jax.checkpoint.names import Parameter, ParamPath, is_projection, parameters
@@ -40,7 +41,7 @@ def is_head(path: ParamPath, text: TextConfig) -> bool:
 
 @dataclass(frozen=True)
 class Quantisation:
-    dtype: Any
+    dtype: DTypeLike
     block: int | None = None
     """How many inputs share a scale. None means all of them."""
     has_zero_points: bool = False
@@ -123,7 +124,7 @@ class Quantisation:
             return 1
         return shape[axis] // math.gcd(self.block or 0, shape[axis] // _shards(mesh, axes[axis], shape[axis]))
 
-    def apply(self, mesh: Mesh, axes: Axes, weight: jax.Array | tuple, dtype: Any) -> Quantised | Int4:
+    def apply(self, mesh: Mesh, axes: Axes, weight: jax.Array | tuple, dtype: DTypeLike) -> Quantised | Int4:
         """Builds a quantised weight from floats or (values, scales, zero points), in the parameter's axis order."""
         shape = jax.tree.leaves(weight)[0].shape
         if "experts" not in axes:
@@ -138,7 +139,7 @@ class Quantisation:
             made = Quantised.of(weight, self.dtype, blocks).in_order(weight_order(mesh))
         return made if "experts" in axes or len(shape) == 2 else replace(made, groups=shape[0])
 
-    def _int4(self, mesh: Mesh, axes: Axes, weight: jax.Array | tuple, blocks: int, dtype: Any) -> Int4:
+    def _int4(self, mesh: Mesh, axes: Axes, weight: jax.Array | tuple, blocks: int, dtype: DTypeLike) -> Int4:
         # Only the benchmark's random weights arrive unquantised.
         values, scales, zero_points = weight if isinstance(weight, tuple) else Int4.quantise_to_nearest(weight, blocks)
         if self.has_zero_points and not isinstance(weight, tuple):

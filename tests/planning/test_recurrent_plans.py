@@ -71,4 +71,4 @@ def test_every_size_has_its_whole_context_on_sixteen_h100s(size):
 def test_a_jobs_floor_counts_attention_in_one_layer_of_four_and_the_states_traffic(completion_tokens, seconds_a_sample):
     workload = JobEstimate(1000, [PromptCost(9000, 0, 0, [])], [], completion_tokens)
     plan = make_plan(PRESETS["3.5-27B"], find_slices("h100-1")[0])
-    assert floor_seconds(workload, plan, plan.max_num_seqs) == pytest.approx(1000 * seconds_a_sample, rel=0.001)
+    assert floor_seconds(workload, plan) == pytest.approx(1000 * seconds_a_sample, rel=0.001)

@@ -99,7 +99,7 @@ def test_short_answers_are_bound_by_matmuls_and_long_ones_by_memory(completion_t
     workload = JobEstimate(10_000, [PromptCost(1000, 0, 0, [])], [], completion_tokens)
     for mesh in ({"data": 4, "expert": 1, "tensor": 1}, {"data": 1, "expert": 1, "tensor": 4}):
         plan = make_plan(PRESETS["8B"], find_slices("v6e-4")[0], mesh)
-        assert floor_seconds(workload, plan, 128) == pytest.approx(10_000 * seconds_a_sample / 4, rel=0.001)
+        assert floor_seconds(workload, plan) == pytest.approx(10_000 * seconds_a_sample / 4, rel=0.001)
 
 
 @pytest.mark.parametrize(("flags", "samples"), [([], 2), (["--per-page"], 4)])

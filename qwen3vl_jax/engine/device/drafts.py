@@ -12,7 +12,7 @@ from jaxtyping import Int32
 from qwen3vl_jax.engine.device.inputs import DraftBatch
 from qwen3vl_jax.engine.device.paging import offsets
 from qwen3vl_jax.engine.device.sampler import Sampled
-from qwen3vl_jax.engine.device.state import take
+from qwen3vl_jax.kernels.ragged import take_rows
 
 
 @struct.dataclass
@@ -33,7 +33,10 @@ class DraftRows:
         seq = (starts[1:] <= row[:, None]).sum(1)
         is_real = row < starts[-1]
         is_seen = is_real[:, None] & (jnp.arange(batch.drafts.shape[1]) < (row - starts[seq])[:, None])
-        slots, drafts = jnp.where(is_real, take(batch.slots, seq), -1), jnp.where(is_seen, take(batch.drafts, seq), -1)
+        slots, drafts = (
+            jnp.where(is_real, take_rows(batch.slots, seq), -1),
+            jnp.where(is_seen, take_rows(batch.drafts, seq), -1),
+        )
         return DraftRows(jnp.asarray(counts), starts[:-1], slots, drafts)
 
     @property
@@ -42,12 +45,12 @@ class DraftRows:
         return (self.drafts >= 0).sum(1)
 
     def token_ids(self, last_tokens: Int32[Array, " slots"]) -> Int32[Array, " rows"]:
-        choices = jnp.column_stack([take(last_tokens, self.slots), self.drafts])
+        choices = jnp.column_stack([take_rows(last_tokens, self.slots), self.drafts])
         return jnp.where(jnp.arange(choices.shape[1]) == self.depths[:, None], choices, 0).sum(1)
 
     def accept(self, batch: DraftBatch, sampled: Sampled) -> tuple[Int32[Array, " seqs"], Sampled]:
         """Returns how many of each sequence's draft tokens are accepted, and its rows' samples side by side."""
         rows = self.starts[:, None] + jnp.arange(batch.drafts.shape[1] + 1)
-        tokens, logprobs = take(sampled.tokens, rows), take(sampled.logprobs, rows)
+        tokens, logprobs = take_rows(sampled.tokens, rows), take_rows(sampled.logprobs, rows)
         is_accepted = (tokens[:, :-1] == batch.drafts) & (batch.drafts >= 0)
         return jnp.pad(is_accepted, ((0, 0), (0, 1))).argmin(1), Sampled(tokens, logprobs)

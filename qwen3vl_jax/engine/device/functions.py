@@ -32,10 +32,10 @@ from qwen3vl_jax.engine.device.inputs import (
 from qwen3vl_jax.engine.device.mtp_functions import MtpFunctions, for_drafting, without_stop_tokens
 from qwen3vl_jax.engine.device.paging import paged_batch, state_batch
 from qwen3vl_jax.engine.device.sampler import Sampled, sample, sample_full
-from qwen3vl_jax.engine.device.state import SamplerState, Slots, State, put, take
+from qwen3vl_jax.engine.device.state import SamplerState, Slots, State
 from qwen3vl_jax.engine.sizes import MAX_DECODE_STEPS, Sizes, engine_cache_spec
 from qwen3vl_jax.kernels.dispatch import SEQUENCES
-from qwen3vl_jax.kernels.ragged import PagedBatch, StateBatch
+from qwen3vl_jax.kernels.ragged import PagedBatch, StateBatch, put_rows, take_rows
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.model.cache_spec import CacheSpec
 from qwen3vl_jax.model.decoder import Tokens
@@ -58,12 +58,12 @@ class Decoded:
 
     def append(self, slots: Int32[Array, " rows"], sampled: Sampled) -> "Decoded":
         """Adds a token to each of one shard's slots but -1."""
-        counts = take(self.counts, slots)
+        counts = take_rows(self.counts, slots)
         tokens, logprobs = (
             old.at[slots, counts].set(new, mode="drop", wrap_negative_indices=False)
             for old, new in ((self.tokens, sampled.tokens), (self.logprobs, sampled.logprobs))
         )
-        return Decoded(put(self.counts, slots, counts + 1), tokens, logprobs)
+        return Decoded(put_rows(self.counts, slots, counts + 1), tokens, logprobs)
 
 
 _DecodeCarry = tuple[PagedCache, SamplerState, Decoded]
@@ -141,7 +141,7 @@ class StepFunctions:
 
     def set_pages(self, params: Params, state: State, batch: PageBatch) -> tuple[State, None]:
         """Writes newly allocated pages into the page table."""
-        return state.replace(page_table=self._by_shard(put)(state.page_table, batch.entries, batch.pages)), None
+        return state.replace(page_table=self._by_shard(put_rows)(state.page_table, batch.entries, batch.pages)), None
 
     def init_token_counts(self, params: Params, state: State, batch: TokenCountBatch) -> tuple[State, None]:
         """Sets the counts of a newly admitted sequence that has penalties."""
@@ -173,7 +173,9 @@ class StepFunctions:
     def encode(self, params: Params, state: State, batch: EncodeBatch) -> tuple[State, None]:
         """Runs the vision tower, and stores its features."""
         features = cast(Array, self.model.apply({"params": params}, batch.patches, method="encode"))
-        return state.replace(features=self._by_shard(put)(state.features, batch.rows, lax.collapse(features, 1))), None
+        return state.replace(
+            features=self._by_shard(put_rows)(state.features, batch.rows, lax.collapse(features, 1))
+        ), None
 
     def prefill(self, params: Params, state: State, batch: PrefillBatch) -> tuple[State, None]:
         """Runs the decoder over chunks of prompts and any decodes in the same batch, and stores the hidden states."""
@@ -184,13 +186,15 @@ class StepFunctions:
             ids, positions, rows = map(jnp.asarray, (batch.token_ids, batch.positions, batch.feature_rows))
             slots, cached, new = map(jnp.asarray, (batch.slots, batch.cached, batch.new))
             paged = paged_batch(self.sizes, page_table, slots, cached, new, tokens=len(ids))
-            features = take(store, rows).astype(self.model.dtype).reshape(len(ids), -1, self.config.text.hidden_size)
+            features = (
+                take_rows(store, rows).astype(self.model.dtype).reshape(len(ids), -1, self.config.text.hidden_size)
+            )
             ids = jnp.where(ids < 0, last_tokens[-1 - ids], ids)
             return Tokens(ids, positions, jnp.asarray(paged.slot_mapping) >= 0, rows >= 0, features), paged
 
         def has_stopped(batch: PrefillBatch, paged: PagedBatch, lengths: Array) -> Array:
             # The host plans a decode before it has seen the token at which the slot stopped.
-            return (take(batch.token_ids, paged.query_starts[:-1]) < 0) & (take(lengths, batch.slots) == 0)
+            return (take_rows(batch.token_ids, paged.query_starts[:-1]) < 0) & (take_rows(lengths, batch.slots) == 0)
 
         last_tokens = state.sampler.slots.last_tokens
         tokens, paged = self._by_shard(prepare)(batch, last_tokens, state.page_table, state.features)
@@ -210,15 +214,15 @@ class StepFunctions:
 
         def prepare(table: Slots, page_table: Array) -> tuple[Array, Tokens, PagedBatch]:
             slots = _first_true(jnp.asarray(table.lengths) > 0, rows)
-            is_real, cached = slots >= 0, jnp.maximum(take(table.lengths, slots) - 1, 0)
-            positions = jnp.tile((cached + take(table.position_offsets, slots))[:, None], 3)
+            is_real, cached = slots >= 0, jnp.maximum(take_rows(table.lengths, slots) - 1, 0)
+            positions = jnp.tile((cached + take_rows(table.position_offsets, slots))[:, None], 3)
             paged = paged_batch(self.sizes, page_table, slots, cached, is_real.astype(jnp.int32))
-            return slots, Tokens(take(table.last_tokens, slots), positions, is_real), paged
+            return slots, Tokens(take_rows(table.last_tokens, slots), positions, is_real), paged
 
         def sample_shard(
             sampler: SamplerState, decoded: Decoded, slots: Array, logits: Array
         ) -> tuple[SamplerState, Decoded]:
-            saved_rows = jnp.where(take(sampler.slots.needs_full_sampler, slots), slots, -1)
+            saved_rows = jnp.where(take_rows(sampler.slots.needs_full_sampler, slots), slots, -1)
             sampler, sampled = _sample_or_save(sampler, slots, saved_rows, logits)
             return sampler, decoded.append(jnp.where(saved_rows < 0, slots, -1), sampled)
 
@@ -247,9 +251,9 @@ class StepFunctions:
 
         def sample_shard(sampler: SamplerState, drafts: Array, batch: MtpBatch, logits: Array) -> tuple[Array, Array]:
             slots, depths = jnp.asarray(batch.slots), jnp.asarray(batch.depths)
-            earlier = jnp.where(jnp.arange(drafts.shape[1]) < depths[:, None], take(drafts, slots), -1)
+            earlier = jnp.where(jnp.arange(drafts.shape[1]) < depths[:, None], take_rows(drafts, slots), -1)
             tokens = _sample_rows(for_drafting(sampler), slots, logits, earlier).tokens
-            tokens = without_stop_tokens(tokens, take(sampler.slots.stop_tokens, slots))
+            tokens = without_stop_tokens(tokens, take_rows(sampler.slots.stop_tokens, slots))
             return drafts.at[slots, depths].set(tokens, mode="drop", wrap_negative_indices=False), tokens
 
         hidden, cache = self._mtp.advance(params, state, batch)
@@ -269,8 +273,8 @@ class StepFunctions:
         def prepare(batch: DraftBatch, table: Slots, page_table: Array) -> tuple[DraftRows, Tokens, PagedBatch]:
             drafts, cached = DraftRows.of(batch, rows), jnp.maximum(table.lengths - 1, 0)
             slots, last_tokens = jnp.asarray(batch.slots), jnp.asarray(table.last_tokens)
-            paged = paged_batch(self.sizes, page_table, slots, take(cached, slots), drafts.counts, tokens=rows)
-            positions = take(cached + table.position_offsets, drafts.slots) + drafts.depths
+            paged = paged_batch(self.sizes, page_table, slots, take_rows(cached, slots), drafts.counts, tokens=rows)
+            positions = take_rows(cached + table.position_offsets, drafts.slots) + drafts.depths
             tokens = Tokens(drafts.token_ids(last_tokens), jnp.tile(positions[:, None], 3), drafts.slots >= 0)
             return drafts, tokens, paged
 
@@ -279,18 +283,18 @@ class StepFunctions:
         ) -> tuple[SamplerState, Decoded]:
             needs_full = sampler.slots.needs_full_sampler
             accepted, sampled = drafts.accept(batch, _sample_rows(sampler, drafts.slots, logits, drafts.drafts))
-            sampler = sampler.save_logits(jnp.where(take(needs_full, drafts.slots), jnp.arange(rows), -1), logits)
-            slots = jnp.where(take(needs_full, batch.slots), -1, batch.slots)
+            sampler = sampler.save_logits(jnp.where(take_rows(needs_full, drafts.slots), jnp.arange(rows), -1), logits)
+            slots = jnp.where(take_rows(needs_full, batch.slots), -1, batch.slots)
             kept = jnp.where(jnp.arange(batch.drafts.shape[1]) < accepted[:, None], batch.drafts, -1)
             last = jnp.take_along_axis(sampled.tokens, accepted[:, None], 1, mode="clip")[:, 0]
             by_slot = jax.tree.map(
-                lambda x: put(jnp.zeros((self.sizes.seqs, *x.shape[1:]), x.dtype), slots, x),
+                lambda x: put_rows(jnp.zeros((self.sizes.seqs, *x.shape[1:]), x.dtype), slots, x),
                 Decoded(accepted + 1, sampled.tokens, sampled.logprobs),
             )
             return sampler.append_drafts(slots, kept).append_tokens(slots, last), by_slot
 
         def fill_in(batch: DraftBatch, mtp_drafts: Array) -> DraftBatch:
-            drafted = take(mtp_drafts, batch.slots)[:, : batch.drafts.shape[1]]
+            drafted = take_rows(mtp_drafts, batch.slots)[:, : batch.drafts.shape[1]]
             return replace(batch, drafts=jnp.where(batch.drafts == FROM_MTP, drafted, batch.drafts))
 
         if self.sizes.uses_mtp:
@@ -315,10 +319,10 @@ class StepFunctions:
 
         def sample_shard(sampler: SamplerState, batch: SampleBatch, logits: Array) -> tuple[SamplerState, Sampled]:
             slots, saved_rows = jnp.asarray(batch.slots), jnp.asarray(batch.saved_rows)
-            table = sampler.slots.replace(lengths=put(sampler.slots.lengths, slots, batch.positions))
+            table = sampler.slots.replace(lengths=put_rows(sampler.slots.lengths, slots, batch.positions))
             return _sample_or_save(sampler.replace(slots=table), slots, saved_rows, logits)
 
-        hidden = self._by_shard(take)(state.hidden, batch.hidden_rows).astype(self.model.dtype)
+        hidden = self._by_shard(take_rows)(state.hidden, batch.hidden_rows).astype(self.model.dtype)
         sampler, sampled = self._by_shard(sample_shard)(state.sampler, batch, self._logits(params, hidden))
         return state.replace(sampler=sampler), sampled
 
@@ -337,7 +341,7 @@ class StepFunctions:
 
     def pool(self, params: Params, state: State, batch: PoolBatch) -> tuple[State, Float[Array, "rows hidden_plus_2"]]:
         """Returns hidden states of the last prefill, each with two logits. Only those rows of the head are read."""
-        hidden = self._by_shard(take)(state.hidden, batch.hidden_rows).astype(jnp.float32)
+        hidden = self._by_shard(take_rows)(state.hidden, batch.hidden_rows).astype(jnp.float32)
         (head,) = traverse_util.flatten_dict(head_of(params)).values()
         rows = self.model.kernels.embed(head, jnp.ravel(batch.tokens)).reshape(len(hidden), 2, -1)
         return state, jnp.concatenate([hidden, (rows * hidden[:, None]).sum(-1)], axis=1)

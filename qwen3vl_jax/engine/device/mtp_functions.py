@@ -15,9 +15,9 @@ from jaxtyping import Int32
 from qwen3vl_jax.engine.device.inputs import MtpBatch
 from qwen3vl_jax.engine.device.paging import paged_batch
 from qwen3vl_jax.engine.device.sampler import NOT_FINITE, needs_whole_vocabulary
-from qwen3vl_jax.engine.device.state import MAX_STOP_TOKENS, SamplerState, Slots, State, take
+from qwen3vl_jax.engine.device.state import MAX_STOP_TOKENS, SamplerState, Slots, State
 from qwen3vl_jax.engine.sizes import Sizes
-from qwen3vl_jax.kernels.ragged import PagedBatch
+from qwen3vl_jax.kernels.ragged import PagedBatch, take_rows
 from qwen3vl_jax.model import Qwen3VL
 from qwen3vl_jax.model.decoder import Tokens
 from qwen3vl_jax.model.hidden_window import HiddenWindow
@@ -48,15 +48,15 @@ class MtpFunctions:
             starts, page_size = jnp.asarray(paged.query_starts), self._sizes.page_size
             row = jnp.arange(len(hidden))
             seq = (starts[1:] <= row[:, None]).sum(1)
-            slot, remaining = jnp.where(row < starts[-1], take(slots, seq), -1), take(starts, seq + 1) - row
-            index = take(paged.lengths, seq) - remaining
-            is_first = row == take(starts, seq)
+            slot, remaining = jnp.where(row < starts[-1], take_rows(slots, seq), -1), take_rows(starts, seq + 1) - row
+            index = take_rows(paged.lengths, seq) - remaining
+            is_first = row == take_rows(starts, seq)
             earlier = window.read(jnp.where(is_first & (index > 0), slot, -1), index - 1)
             previous_hidden, previous_positions = (
                 jnp.where(is_first[:, None], old.astype(new.dtype), jnp.roll(new, 1, axis=0))
                 for old, new in zip(earlier, (hidden, positions), strict=True)
             )
-            page = take(paged.pages, take(paged.page_starts, seq) + (index - 1) // page_size)
+            page = take_rows(paged.pages, take_rows(paged.page_starts, seq) + (index - 1) // page_size)
             entries = jnp.where((slot >= 0) & (index > 0), page * page_size + (index - 1) % page_size, -1)
             window = window.write(jnp.where(remaining <= window.length, slot, -1), index, hidden, positions)
             return window, previous_hidden, previous_positions, replace(paged, slot_mapping=entries)
@@ -73,9 +73,9 @@ class MtpFunctions:
         ) -> tuple[Tokens, Array, PagedBatch]:
             slots, depths = jnp.asarray(batch.slots), jnp.asarray(batch.depths)
             # The index of the token before the one that is fed.
-            index = jnp.maximum(take(table.lengths, slots) - 2 + depths, 0)
+            index = jnp.maximum(take_rows(table.lengths, slots) - 2 + depths, 0)
             hidden, positions = window.read(slots, index)
-            known = jnp.column_stack([take(table.last_tokens, slots), take(drafts, slots)])
+            known = jnp.column_stack([take_rows(table.last_tokens, slots), take_rows(drafts, slots)])
             ids = jnp.take_along_axis(known, depths[:, None], 1, mode="clip")[:, 0]
             paged = paged_batch(self._sizes, page_table, slots, index, (slots >= 0).astype(jnp.int32))
             return Tokens(ids, positions, slots >= 0), hidden.astype(self._model.dtype), paged

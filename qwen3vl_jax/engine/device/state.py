@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int32, UInt32
 
 from qwen3vl_jax.engine.device.sampler import IN_COMPLETION, NOT_FINITE, SAMPLING_PARAMS, SamplerInputs, count_tokens
+from qwen3vl_jax.kernels.ragged import put_rows, take_rows
 from qwen3vl_jax.model.paged_cache import PagedCache
 
 MAX_STOP_TOKENS = 8
@@ -56,36 +57,36 @@ class SamplerState(struct.PyTreeNode):
         return SamplerInputs(
             logits=logits,
             token_counts=jnp.take(self.token_counts, slots, axis=0, mode="clip"),
-            sampling_params=take(self.slots.sampling_params, slots),
-            seeds=take(self.slots.seeds, slots),
-            positions=take(self.slots.lengths, slots),
+            sampling_params=take_rows(self.slots.sampling_params, slots),
+            seeds=take_rows(self.slots.seeds, slots),
+            positions=take_rows(self.slots.lengths, slots),
         )
 
     def save_logits(self, rows: Int32[Array, " rows"], logits: Float[Array, "rows vocab"]) -> "SamplerState":
         if len(rows) == 1:
             # XLA turns a scatter of one row into a selection between whole arrays, which a CPU then carries out.
             rows, logits = jnp.append(rows, -1), jnp.concatenate([logits, logits])
-        return self.replace(saved_logits=put(self.saved_logits, rows, logits))
+        return self.replace(saved_logits=put_rows(self.saved_logits, rows, logits))
 
     def append_tokens(self, slots: Int32[Array, " rows"], tokens: Int32[Array, " rows"]) -> "SamplerState":
         """Adds a token to each slot but -1. A slot stops decoding if that token ends its completion."""
         table = self.slots
-        lengths = take(table.lengths, slots) + 1
-        is_stop = (take(table.stop_tokens, slots) == tokens[:, None]).any(1) | (tokens == NOT_FINITE)
-        continues = (lengths > 1) & (lengths < take(table.max_lengths, slots)) & ~is_stop
+        lengths = take_rows(table.lengths, slots) + 1
+        is_stop = (take_rows(table.stop_tokens, slots) == tokens[:, None]).any(1) | (tokens == NOT_FINITE)
+        continues = (lengths > 1) & (lengths < take_rows(table.max_lengths, slots)) & ~is_stop
         # One extra index, which is dropped, keeps a single row from becoming a pass over all the counts.
         indices = jnp.append(slots, -1), jnp.append(tokens, 0)
         return self.replace(
             slots=table.replace(
-                lengths=put(table.lengths, slots, jnp.where(continues, lengths, 0)),
-                last_tokens=put(table.last_tokens, slots, tokens),
+                lengths=put_rows(table.lengths, slots, jnp.where(continues, lengths, 0)),
+                last_tokens=put_rows(table.last_tokens, slots, tokens),
             ),
             token_counts=self.token_counts.at[indices].add(IN_COMPLETION, mode="drop", wrap_negative_indices=False),
         )
 
     def append_drafts(self, slots: Int32[Array, " rows"], accepted: Int32[Array, "rows drafts"]) -> "SamplerState":
         """Adds tokens, padded with -1, to each slot but -1. `append_tokens` must follow, with the token after them."""
-        lengths = put(self.slots.lengths, slots, take(self.slots.lengths, slots) + (accepted >= 0).sum(1))
+        lengths = put_rows(self.slots.lengths, slots, take_rows(self.slots.lengths, slots) + (accepted >= 0).sum(1))
         counts = count_tokens(self.token_counts, slots, accepted)
         return self.replace(slots=self.slots.replace(lengths=lengths), token_counts=counts)
 
@@ -99,13 +100,3 @@ class State(struct.PyTreeNode):
     sampler: SamplerState
     mtp_drafts: Int32[Array, "slots drafts"] | None = None
     """The MTP head's latest draft for each slot."""
-
-
-def take(store: Array | np.ndarray, rows: Array | np.ndarray) -> Array:
-    """Reads rows, with zeros for -1."""
-    return jnp.asarray(store).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def put(store: Array | np.ndarray, rows: Array | np.ndarray, values: Array | np.ndarray) -> Array:
-    """Writes rows, and skips -1."""
-    return jnp.asarray(store).at[rows].set(values.astype(store.dtype), mode="drop", wrap_negative_indices=False)

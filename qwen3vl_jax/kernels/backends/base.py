@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from jax import Device
 
 from qwen3vl_jax.kernels.operation import Kernel
 from qwen3vl_jax.kernels.shapes import KernelShapes
@@ -13,7 +15,7 @@ from qwen3vl_jax.quantisation.eight_bit import Order
 class Backend(ABC):
     """A family of kernels, for one kind of device."""
 
-    device: Any
+    device: Device
     """It may exist only for the compiler."""
     name: ClassVar[str]
     """The first part of its kernels' names."""

@@ -26,7 +26,7 @@ from qwen3vl_jax.kernels.gated_delta import (
 )
 from qwen3vl_jax.kernels.numerics import einsum
 from qwen3vl_jax.kernels.ops.delta_decode import DeltaOutput
-from qwen3vl_jax.kernels.ragged import StateBatch
+from qwen3vl_jax.kernels.ragged import StateBatch, put_rows, take_rows
 from qwen3vl_jax.kernels.tiled_attention import in_tiles
 
 
@@ -93,16 +93,6 @@ class Spans(NamedTuple):
 
 Recur = Callable[[DeltaChunks, Array, Spans], tuple[Float[Array, "chunks value_heads size value_dim"], Array]]
 """Runs the delta rule on the pool's matrices. Its results for tokens of no sequence may be anything."""
-
-
-def take_rows(pool: Array, rows: Array) -> Array:
-    """Gathers rows. One that is negative or past the end gives zeros."""
-    return pool.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def put_rows(pool: Array, rows: Array, values: Array) -> Array:
-    """Scatters rows in place. One that is negative or past the end is dropped."""
-    return pool.at[rows].set(values.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
 
 
 def advance_in_chunks(

@@ -11,13 +11,11 @@ from qwen3vl_jax.kernels.backends.delta_chunks import (
     Spans,
     advance_in_chunks,
     advance_one_chunk,
-    put_rows,
     solve_chunks,
-    take_rows,
 )
 from qwen3vl_jax.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights, gated_delta
 from qwen3vl_jax.kernels.ops.delta_decode import DeltaOutput
-from qwen3vl_jax.kernels.ragged import StateBatch
+from qwen3vl_jax.kernels.ragged import StateBatch, put_rows, take_rows
 
 SHORT = 16
 """Sequences with at most this many tokens, such as drafts, are advanced side by side."""
@@ -52,11 +50,12 @@ def delta_prefill(
 
         def advance_group(index: Array, carry: Carry) -> Carry:
             seqs = index * group + jnp.arange(min(group, len(counts)))
-            own = Spans(
+            members = Spans(
                 *(x.at[seqs].get(mode="fill", fill_value=fill) for x, fill in zip(spans, (-1, -1, 0, 0), strict=True))
             )
-            rows = own.leading_tokens(width, tokens)
-            result, pool = _side_by_side(jax.tree.map(partial(take_rows, rows=rows), inputs), weights, carry[1], own)
+            rows = members.leading_tokens(width, tokens)
+            group_inputs = jax.tree.map(partial(take_rows, rows=rows), inputs)
+            result, pool = _side_by_side(group_inputs, weights, carry[1], members)
             return put_rows(carry[0], rows, result), pool
 
         return lax.fori_loop(0, -(-live // group), advance_group, carry)
@@ -81,12 +80,12 @@ def _recur(chunks: DeltaChunks, matrices: Array, spans: Spans) -> tuple[Array, A
 
     def run_sequence(seq: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         def run_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (out, state), (own, own_solved) = carry, jax.tree.map(lambda x: x[index], (chunks, solved))
+            (out, state), (chunk, solution) = carry, jax.tree.map(lambda x: x[index], (chunks, solved))
             offsets = index * size + jnp.arange(size)[:, None] - spans.starts[seq]
-            is_own = (offsets >= 0) & (offsets < spans.counts[seq])
-            qkv = tuple(x.repeat(heads // len(x), axis=0) for x in (own.q, own.k, own.v))
-            state, result = advance_heads(state, qkv, own_solved, own.log_before[..., None], is_own)
-            result = jnp.where(is_own, result.astype(out.dtype), out[index])
+            in_sequence = (offsets >= 0) & (offsets < spans.counts[seq])
+            qkv = tuple(x.repeat(heads // len(x), axis=0) for x in (chunk.q, chunk.k, chunk.v))
+            state, result = advance_heads(state, qkv, solution, chunk.log_before[..., None], in_sequence)
+            result = jnp.where(in_sequence, result.astype(out.dtype), out[index])
             return lax.dynamic_update_index_in_dim(out, result, index, 0), state
 
         (out, matrices), first = carry, first_chunks[seq]

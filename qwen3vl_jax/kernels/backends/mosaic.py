@@ -1,9 +1,12 @@
 """What the Mosaic GPU kernels need that differs between the versions of jax that they support."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+Interpret: TypeAlias = "plgpu.InterpretGPUParams | None"
+"""The interpreter's settings, or None to compile. It is quoted because jax 0.10 lacks the class."""
 
 
 def store(ref: Any, values: Array) -> None:

@@ -1,10 +1,11 @@
 """The RMSNorm before a sublayer, for a few tokens, fused with the addition of the previous sublayer's result."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float, Float32
 
 from qwen3vl_jax.kernels.example_arrays import normal
@@ -37,10 +38,10 @@ def add_norm(kernels: "Kernels", x: Array | Residual, weight: Array, eps: float)
     return kernels.rms_norm(total, weight, eps), total
 
 
-def add_norm_example(tokens: int, width: int, splits: int, dtype: Any) -> tuple:
+def add_norm_example(tokens: int, width: int, splits: int, dtype: DTypeLike) -> tuple:
     rng = np.random.default_rng(0)
     stream, parts = normal(rng, dtype, tokens, width, scale=3), normal(rng, jnp.float32, splits, tokens, width)
-    x: Any = Residual(stream, parts) if splits else stream  # type: ignore[arg-type]
+    x = Residual(stream, parts) if splits else stream  # type: ignore[arg-type]
     return x, rng.uniform(0.5, 1, width).astype(dtype)
 
 

@@ -1,12 +1,12 @@
 """The backward pass of `range_attention`, which `kernels.training` joins to it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels.example_arrays import normal
@@ -43,7 +43,9 @@ def sum_over_groups(by_query_head: Array, like: Array) -> Float[Array, "tokens k
     return by_query_head.reshape(*like.shape[:2], -1, like.shape[2]).sum(2, jnp.float32).astype(like.dtype)
 
 
-def gradients_example(lengths: Sequence[int], size: int, heads: int, kv_heads: int, head_dim: int, dtype: Any) -> tuple:
+def gradients_example(
+    lengths: Sequence[int], size: int, heads: int, kv_heads: int, head_dim: int, dtype: DTypeLike
+) -> tuple:
     """Makes arguments of `attention_gradients`, causal but for 16 keys ahead.
 
     A query with one key has a gradient of zero, against which no relative error can be measured.

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int32
 
 from qwen3vl_jax.config import LinearAttentionConfig
-from qwen3vl_jax.kernels.example_arrays import normal
+from qwen3vl_jax.kernels.example_arrays import as_argument, normal
 from qwen3vl_jax.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights, gated_delta
 from qwen3vl_jax.kernels.operation import KernelExample, Operation
 from qwen3vl_jax.kernels.ragged import StateBatch, offsets, padded
@@ -57,7 +58,7 @@ def delta_decode(
 def delta_example(
     sizes: LinearAttentionConfig,
     counts: Sequence[int],
-    dtype: Any,
+    dtype: DTypeLike,
     *,
     seqs: int,
     tokens: int | None = None,
@@ -75,11 +76,14 @@ def delta_example(
     qkvz = normal(rng, np.float32, tokens or seqs, key_heads, channels + shared * sizes.value_dim)
     qkvz[..., : 2 * sizes.key_dim] += 0.5
     qkvz[..., channels:] += 2
-    inputs: Any = qkvz.astype(dtype), normal(rng, dtype, len(qkvz), key_heads, 2 * shared)
+    inputs = qkvz.astype(dtype), normal(rng, dtype, len(qkvz), key_heads, 2 * shared)
     conv = rng.uniform(0.1, 0.9, (key_heads, sizes.conv_taps, channels))
     # The heads remember from a few tokens to a few hundred.
     small = conv, rng.permutation(np.linspace(-5, -1, heads)), rng.uniform(-1, 1, heads)
-    fields: Any = [x.astype(np.float32) for x in (*small, rng.uniform(0.5, 1.5, sizes.value_dim))]
+    taps, a_log, dt_bias, norm = (
+        as_argument(x.astype(np.float32)) for x in (*small, rng.uniform(0.5, 1.5, sizes.value_dim))
+    )
+    weights = DeltaWeights(taps, a_log, dt_bias, norm, eps=1e-6)
 
     index = np.arange(len(counts))
     is_moved = (index == 3) | (not is_in_place)
@@ -93,8 +97,8 @@ def delta_example(
         starts = offsets(np.add(counts, gap * (index >= decodes)))
         batch = replace(batch, starts=padded(starts[:-1], seqs, starts[-1]), counts=padded(counts, seqs))
     # The first row belongs to another layer.
-    pool: Any = normal(rng, np.float32, 1 + len(rows), *matrices), normal(rng, dtype, 1 + len(rows), *window)
-    return DeltaInputs(*inputs), DeltaWeights(*fields, eps=1e-6), DeltaState(*pool), batch, np.int32(1)  # type: ignore[misc]
+    pool = normal(rng, np.float32, 1 + len(rows), *matrices), normal(rng, dtype, 1 + len(rows), *window)
+    return DeltaInputs(*inputs), weights, DeltaState(*pool), batch, np.int32(1)
 
 
 def delta_example_at(shapes: KernelShapes, counts: Sequence[int], **options: Any) -> KernelExample:

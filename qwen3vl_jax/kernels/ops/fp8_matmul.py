@@ -5,7 +5,6 @@ changes the answers, so without a kernel the activations stay as they are.
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +49,7 @@ def _example(shapes: KernelShapes, tokens: int, inputs: int, outputs: int) -> Ke
     rng = np.random.default_rng(0)
     # Tokens and blocks of different sizes, so that a scale which is taken from the wrong place shows.
     sizes = rng.uniform(0.2, 2, (tokens, inputs // ACTIVATION_BLOCK)).repeat(ACTIVATION_BLOCK, 1)
-    x: Any = (normal(rng, np.float32, tokens, inputs) * sizes).astype(shapes.dtype)
+    x = (normal(rng, np.float32, tokens, inputs) * sizes).astype(shapes.dtype)
     return KernelExample(
         (x, dense_weight(shapes, rng, inputs, outputs)), lambda kernel, x, weight: kernel(x, weight, "store")
     )

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from qwen3vl_jax.kernels.example_arrays import normal
+from qwen3vl_jax.kernels.example_arrays import as_argument, normal
 from qwen3vl_jax.kernels.norm_rotary import NormRotary, rotate
 from qwen3vl_jax.kernels.operation import KernelExample, Operation
 from qwen3vl_jax.kernels.ops.paged_attention import PAGED_ATTENTION, paged_example, workload_contexts
@@ -53,7 +54,7 @@ def write_keys(
 
 
 def fused_example(
-    cached: Sequence[int], new: Sequence[int], heads: int, kv_heads: int, dtype: Any, **options: Any
+    cached: Sequence[int], new: Sequence[int], heads: int, kv_heads: int, dtype: DTypeLike, **options: Any
 ) -> tuple:
     """Makes arguments of `write_and_attend`. `options` go to `paged_example`.
 
@@ -64,15 +65,15 @@ def fused_example(
     k = q[:, :: heads // kv_heads] + normal(rng, dtype, tokens, kv_heads, head_dim, scale=2)
     angles = rng.uniform(0, 2 * np.pi, (tokens, 1, 1, head_dim // 2)) * [[-1], [1]]
     q_weight, k_weight = rng.uniform(0.5, 1.5, (2, head_dim)).astype(dtype)
-    fields: Any = q_weight, k_weight, np.cos(angles, dtype=np.float32), np.sin(angles, dtype=np.float32), 1e-6
-    v, norm_rotary = normal(rng, dtype, *k.shape), NormRotary(*fields)
+    cos, sin = (as_argument(function(angles, dtype=np.float32)) for function in (np.cos, np.sin))
+    v, norm_rotary = normal(rng, dtype, *k.shape), NormRotary(q_weight, k_weight, cos, sin, 1e-6)
     if isinstance(cache, QuantisedPages):
         k, v = jax.device_get(_representable(k, v, norm_rotary, cache.dtype))
     return (3 * q).astype(dtype), k, v, norm_rotary, cache, *context
 
 
 @partial(jax.jit, static_argnums=3)
-def _representable(k: Array, v: Array, norm_rotary: NormRotary, cache_dtype: Any) -> tuple[Array, Array]:
+def _representable(k: Array, v: Array, norm_rotary: NormRotary, cache_dtype: DTypeLike) -> tuple[Array, Array]:
     """Moves keys and values so that they reach an 8-bit cache far from any rounding boundary.
 
     Otherwise two right kernels that differ in the last bit could store numbers that are a whole FP8 step apart.

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from qwen3vl_jax.kernels.example_arrays import normal, random_weight
+from qwen3vl_jax.kernels.example_arrays import as_argument, normal, random_weight
 from qwen3vl_jax.kernels.experts import Routing, apply_experts
 from qwen3vl_jax.kernels.numerics import einsum
 from qwen3vl_jax.kernels.operation import KernelExample, Operation
@@ -65,12 +66,12 @@ def expert_weights(shapes: KernelShapes, count: int, hidden: int, width: int) ->
     ]
 
 
-def _through_experts(weights: list[Any], tokens: int, chosen: int, dtype: Any) -> KernelExample:
+def _through_experts(weights: list[Any], tokens: int, chosen: int, dtype: DTypeLike) -> KernelExample:
     """Makes an example of a whole layer of experts, since each kernel pads the rows to its own tile heights."""
     rng, (count, hidden, _) = np.random.default_rng(1), weights[0].shape
-    choices: Any = rng.random((tokens, count)).argsort()[:, :chosen].astype(np.int32)
-    shares: Any = np.full(choices.shape, 1 / chosen, np.float32)
-    arguments = normal(rng, dtype, tokens, hidden), Routing(choices, shares), *weights
+    choices = rng.random((tokens, count)).argsort()[:, :chosen].astype(np.int32)
+    shares = np.full(choices.shape, 1 / chosen, np.float32)
+    arguments = normal(rng, dtype, tokens, hidden), Routing(as_argument(choices), as_argument(shares)), *weights
     return KernelExample(
         arguments,
         lambda kernel, x, routing, gate_up, down: apply_experts(x, routing, gate_up, down, kernel, kernel.tile_heights),

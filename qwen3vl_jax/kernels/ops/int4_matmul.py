@@ -1,7 +1,6 @@
 """A dense matmul by one device's part of a 4-bit weight."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -47,7 +46,13 @@ def as_one_expert(x: Float[Array, "tokens inputs"], weight: Int4 | Stack, height
 
 
 def int4_example(
-    tokens: int, inputs: int, outputs: int, blocks: int, dtype: Any, order: Order = "rows", has_zero_points: bool = True
+    tokens: int,
+    inputs: int,
+    outputs: int,
+    blocks: int,
+    dtype: DTypeLike,
+    order: Order = "rows",
+    has_zero_points: bool = True,
 ) -> tuple:
     rng = np.random.default_rng(0)
     return normal(rng, dtype, tokens, inputs), int4_weight(

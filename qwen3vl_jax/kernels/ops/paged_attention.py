@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int32
 
 from qwen3vl_jax.kernels.example_arrays import normal
@@ -88,13 +89,13 @@ def paged_example(
     new: Sequence[int],
     heads: int,
     kv_heads: int,
-    dtype: Any,
+    dtype: DTypeLike,
     *,
     seqs: int,
     tokens: int | None = None,
     head_dim: int = 128,
     page_size: int = 128,
-    cache_dtype: Any = None,
+    cache_dtype: DTypeLike | None = None,
 ) -> tuple:
     """Makes arguments of `paged_attention`. The pages are shuffled, and follow three pages of another layer."""
     rng = np.random.default_rng(0)
@@ -103,7 +104,7 @@ def paged_example(
     batch = PagedBatch.build(
         table, cached, new, page_size=page_size, pages_per_seq=max(counts, default=1), seqs=seqs, tokens=tokens
     )
-    cache: Any = normal(rng, dtype, 4 + sum(counts), page_size, 2 * kv_heads, head_dim)
+    cache = normal(rng, dtype, 4 + sum(counts), page_size, 2 * kv_heads, head_dim)
     if cache_dtype:
         # Tokens and heads of different sizes, so that a scale which is taken from the wrong place shows.
         sizes = rng.uniform(0.3, 1.3, (*cache.shape[:-1], 1)).astype(np.float32)
@@ -119,8 +120,8 @@ def workload_contexts(shapes: KernelShapes) -> list[int]:
 
 
 def _example(shapes: KernelShapes, cached: list[int], new: list[int], **sizes: int) -> KernelExample:
-    cache: dict[str, Any] = {"head_dim": shapes.config.text.head_dim, "cache_dtype": shapes.cache_dtype}
-    return KernelExample(paged_example(cached, new, shapes.heads, shapes.kv_heads, shapes.dtype, **sizes, **cache))
+    options: dict[str, Any] = {**sizes, "head_dim": shapes.config.text.head_dim, "cache_dtype": shapes.cache_dtype}
+    return KernelExample(paged_example(cached, new, shapes.heads, shapes.kv_heads, shapes.dtype, **options))
 
 
 def _examples(shapes: KernelShapes) -> list[KernelExample]:

@@ -1,10 +1,10 @@
 """A dense matmul by an unquantised weight."""
 
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels.numerics import einsum
@@ -12,7 +12,7 @@ from qwen3vl_jax.kernels.operation import Operation
 
 
 def plain_matmul(
-    x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"], dtype: Any
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs inputs"], dtype: DTypeLike
 ) -> Float[Array, "tokens *outputs"]:
     matmul, weight = partial(einsum, "ti,oi->to" if weight.ndim == 2 else "ti,poi->tpo"), weight.astype(x.dtype)
     if x.dtype == jnp.float32:

@@ -1,9 +1,8 @@
 """A dense matmul by an 8-bit weight."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels.example_arrays import normal
@@ -13,7 +12,9 @@ from qwen3vl_jax.kernels.shapes import KernelShapes
 from qwen3vl_jax.quantisation.eight_bit import Order, Quantised
 
 
-def quantised_matmul(x: Float[Array, "tokens inputs"], weight: Quantised, dtype: Any) -> Float[Array, "tokens outputs"]:
+def quantised_matmul(
+    x: Float[Array, "tokens inputs"], weight: Quantised, dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
     """Multiplies by each block's 8-bit values, and scales the results."""
     values = weight.in_order("columns").values.astype(x.dtype)
     if len(values) == 1:
@@ -22,10 +23,16 @@ def quantised_matmul(x: Float[Array, "tokens inputs"], weight: Quantised, dtype:
 
 
 def quantised_example(
-    tokens: int, inputs: int, outputs: int, dtype: Any, quantised_dtype: Any, blocks: int, order: Order = "columns"
+    tokens: int,
+    inputs: int,
+    outputs: int,
+    dtype: DTypeLike,
+    quantised_dtype: DTypeLike,
+    blocks: int,
+    order: Order = "columns",
 ) -> tuple:
     rng = np.random.default_rng(0)
-    weight: Any = normal(rng, np.float32, inputs, outputs, scale=inputs**-0.5)
+    weight = normal(rng, np.float32, inputs, outputs, scale=inputs**-0.5)
     return normal(rng, dtype, tokens, inputs), Quantised.of(weight, quantised_dtype, blocks).in_order(order)
 
 
@@ -34,6 +41,7 @@ def _tuning_key(shapes: KernelShapes) -> str | None:
 
 
 def _example(shapes: KernelShapes, tokens: int, inputs: int, outputs: int, blocks: int) -> KernelExample:
+    assert shapes.quantised_dtype
     arguments = quantised_example(tokens, inputs, outputs, shapes.dtype, shapes.quantised_dtype, blocks, shapes.order)
     return KernelExample(arguments, lambda kernel, x, weight: kernel(x, weight, x.dtype))
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels.example_arrays import normal
@@ -31,7 +31,7 @@ def range_attention(
 range_attention.defvjp(range_forward, range_backward)
 
 
-def range_example(lengths: Sequence[int], size: int, heads: int, head_dim: int, dtype: Any) -> tuple:
+def range_example(lengths: Sequence[int], size: int, heads: int, head_dim: int, dtype: DTypeLike) -> tuple:
     rng = np.random.default_rng(0)
     return *(normal(rng, dtype, size, heads, head_dim) for _ in "qkv"), KeyRanges.segments(lengths, size)
 

@@ -1,9 +1,9 @@
 """RMSNorm where a device has one token."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.kernels.example_arrays import normal
 from qwen3vl_jax.kernels.norm_rotary import rms_norm
@@ -11,7 +11,7 @@ from qwen3vl_jax.kernels.operation import KernelExample, Operation
 from qwen3vl_jax.kernels.shapes import KernelShapes
 
 
-def norm_example(width: int, dtype: Any) -> tuple:
+def norm_example(width: int, dtype: DTypeLike) -> tuple:
     rng = np.random.default_rng(0)
     return normal(rng, dtype, 1, width, scale=3), normal(rng, dtype, width)
 

@@ -9,12 +9,13 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.checkpoint.names import Parameter
 from qwen3vl_jax.engine.engine import Engine
@@ -112,7 +113,7 @@ def run_comparisons(settings: DoctorSettings, queue: list[Combination], seconds:
     prompts, steps_for = _prompts(processor), partial(make_steps, config, processor, mesh)
 
     @cache
-    def xla_steps(dtype: Any, kv_cache_dtype: str, quantisation: Quantisation | None = None) -> Steps:
+    def xla_steps(dtype: DTypeLike, kv_cache_dtype: str, quantisation: Quantisation | None = None) -> Steps:
         return steps_for(dtype, "xla", replace(LIMITS, kv_cache_dtype=kv_cache_dtype), quantisation=quantisation)
 
     for combination in queue:

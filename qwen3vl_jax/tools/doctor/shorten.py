@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from qwen3vl_jax.checkpoint.names import parameters
@@ -22,7 +23,7 @@ COMPARED_GROUPS = 2
 """The second group of layers shows whether a kernel finds its own part of the cache and of stacked weights."""
 
 
-def shorten_to_fit(config: Config, mesh: Mesh, dtype: Any, quantisation: Quantisation | None) -> Config:
+def shorten_to_fit(config: Config, mesh: Mesh, dtype: np.dtype, quantisation: Quantisation | None) -> Config:
     """Drops groups of layers, and then experts, until the weights fit the devices, or are few enough for a CPU."""
     # The rest of the memory is for the cache and the steps.
     group = len(config.text.layer_pattern)
@@ -81,7 +82,7 @@ def _shorten(config: Config, mesh: Mesh, fewest_layers: int, needed_bytes: Calla
     return config
 
 
-def _weight_bytes(config: Config, mesh: Mesh, dtype: Any, quantisation: Quantisation | None = None) -> int:
+def _weight_bytes(config: Config, mesh: Mesh, dtype: np.dtype, quantisation: Quantisation | None = None) -> int:
     return device_bytes(WeightLayout(config, mesh, dtype, True, quantisation).shapes)
 
 

@@ -84,7 +84,7 @@ def estimate_job(
     return JobEstimate(count, prompts, errors, completion_tokens)
 
 
-def floor_seconds(estimate: JobEstimate, plan: Plan, max_num_seqs: int) -> float:
+def floor_seconds(estimate: JobEstimate, plan: Plan) -> float:
     """Returns the longer of two times at the chip's peak rates: for the job's matmuls, and for its decode steps' reads.
 
     Both are spread evenly over the plan's devices with nothing repeated, so no mesh of those devices can take less.
@@ -106,7 +106,7 @@ def floor_seconds(estimate: JobEstimate, plan: Plan, max_num_seqs: int) -> float
         # The sequences of a step share its read of the weights, and at best that of a common prefix.
         context = prompt.tokens - prompt.cached_tokens + (steps + 1) / 2
         cache = context * spec.bytes_per_token + 2 * spec.bytes_per_sequence  # A state is read and written.
-        return steps * (weights / min(max_num_seqs, estimate.samples) + cache)
+        return steps * (weights / min(plan.max_num_seqs, estimate.samples) + cache)
 
     return max(estimate.total(flops) / chip.flops, estimate.total(bytes_read) / chip.bandwidth) / devices
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.config import Config
 from qwen3vl_jax.engine.fitting import fit_steps
@@ -33,7 +35,7 @@ class Plan:
     config: Config
     slice: Slice
     mesh: dict[str, int]
-    dtype: Any
+    dtype: np.dtype
     weight_bytes: int
     """The weights' size. Like the other counts of bytes, it is per device."""
     decode_bytes: int
@@ -104,7 +106,7 @@ def make_plan(
     config: Config,
     slice: Slice,
     mesh: dict[str, int] | None = None,
-    dtype: Any = jnp.bfloat16,
+    dtype: DTypeLike = jnp.bfloat16,
     limits: Limits | None = None,
     quantisation: Quantisation | None = None,
     kernels: str = "auto",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.checkpoint.load import load_params
 from qwen3vl_jax.checkpoint.stored import StoredWeights
@@ -37,7 +38,7 @@ def input_stages(processor: Processor, prompt: Prompt) -> Stages:
     }
 
 
-def model_stages(weights: StoredWeights, processor: Processor, prompt: Prompt, mesh: Mesh, dtype: Any) -> Stages:
+def model_stages(weights: StoredWeights, processor: Processor, prompt: Prompt, mesh: Mesh, dtype: DTypeLike) -> Stages:
     """Returns the model's stages, from one pass of the Flax modules with XLA's attention and no KV cache."""
     config = weights.config
     model = Qwen3VL(config, dtype, pixel_mean=processor.image_mean, pixel_std=processor.image_std)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.lax import optimization_barrier as barrier
+from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int8
 
 from qwen3vl_jax.kernels.backends.cpu.vectorised import fast_cast, row_max
@@ -39,12 +40,12 @@ _HAS_OLD_LIBRARY = jax.__version_info__ < (0, 12)
 """That YNNPACK uses no int8 instructions, and loses a third of its speed on rows that lie a multiple of 4 KiB apart."""
 
 
-def input_padding(inputs: int, dtype: Any) -> int:
+def input_padding(inputs: int, dtype: DTypeLike) -> int:
     """Counts the zeros to append to each row of a weight, so that rows do not share their cache sets."""
     return 32 if _HAS_OLD_LIBRARY and dtype == jnp.bfloat16 and inputs % 2048 == 0 else 0
 
 
-def plain_matmul(x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs padded"], dtype: Any) -> Array:
+def plain_matmul(x: Float[Array, "tokens inputs"], weight: Float[Array, "*outputs padded"], dtype: DTypeLike) -> Array:
     """Takes a weight with or without its `input_padding`."""
     x, matrix = _padded(x, weight.shape[-1]), weight.reshape(-1, weight.shape[-1])
     if len(x) <= 2:
@@ -66,7 +67,7 @@ def weight_gradient(x: Float[Array, "tokens inputs"], d_out: Float[Array, "token
     return gradient.reshape(*d_out.shape[1:], -1)
 
 
-def row_quantised_matmul(x: Float[Array, "tokens inputs"], weight: RowQuantised, dtype: Any) -> Array:
+def row_quantised_matmul(x: Float[Array, "tokens inputs"], weight: RowQuantised, dtype: DTypeLike) -> Array:
     values = lax.collapse(weight.values, 0, -1)
     x, is_bfloat16 = _padded(x, values.shape[1]), x.dtype == jnp.bfloat16
     if len(x) == 1:
@@ -78,7 +79,7 @@ def row_quantised_matmul(x: Float[Array, "tokens inputs"], weight: RowQuantised,
     return (out * weight.scales.reshape(-1)).astype(dtype).reshape(len(x), *weight.values.shape[:-1])
 
 
-def quantised_matmul(x: Float[Array, "tokens inputs"], weight: Quantised, dtype: Any) -> Array:
+def quantised_matmul(x: Float[Array, "tokens inputs"], weight: Quantised, dtype: DTypeLike) -> Array:
     """Multiplies by an FP8 weight in pieces that stay in the caches, since XLA fuses no cast into a CPU matmul."""
     weight = weight.in_order("words")
     blocks, block_size, outputs = weight.values.shape
@@ -93,7 +94,7 @@ def quantised_matmul(x: Float[Array, "tokens inputs"], weight: Quantised, dtype:
     return lax.fori_loop(0, blocks * block_size // size, add, jnp.zeros((len(x), outputs), jnp.float32)).astype(dtype)
 
 
-def int4_matmul(x: Float[Array, "tokens inputs"], weight: Int4 | Stack, dtype: Any) -> Array:
+def int4_matmul(x: Float[Array, "tokens inputs"], weight: Int4 | Stack, dtype: DTypeLike) -> Array:
     """Takes one pass over the weight for each of a few tokens. For more, it dequantises cache-sized pieces."""
     matrix: Int4 = weight.values[weight.layer] if isinstance(weight, Stack) else weight
     if matrix.order != "words":

@@ -1,13 +1,12 @@
 """A cast and a maximum that work on the bits of floats. The CPU's compiler does not vectorise their usual forms."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float32
 
 
-def fast_cast(x: Array, dtype: Any) -> Array:
+def fast_cast(x: Array, dtype: DTypeLike) -> Array:
     """Casts like `astype`, but rounds ties away from zero."""
     if dtype != jnp.bfloat16 or x.dtype == dtype:
         return x.astype(dtype)

@@ -1,9 +1,8 @@
 """What runs on any GPU: XLA in the forms that its GPU compiler fuses, cuDNN, and our decode kernels."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax import Device
 
 from qwen3vl_jax.kernels.backends.base import Backend, unless
 from qwen3vl_jax.kernels.backends.cuda import cudnn
@@ -18,7 +17,7 @@ from qwen3vl_jax.kernels.ops.tanh_gelu import TANH_GELU
 from qwen3vl_jax.kernels.shapes import KernelShapes
 
 
-def compute_capability(device: Any) -> tuple[int, ...]:
+def compute_capability(device: Device) -> tuple[int, ...]:
     """Returns a GPU's compute capability, or an empty tuple if the device is not NVIDIA's."""
     parts = str(getattr(device, "compute_capability", "")).split(".")
     return tuple(map(int, parts)) if all(part.isdecimal() for part in parts) else ()

@@ -1,7 +1,7 @@
 """Lists our kernels for any GPU from Ampere on, with the shapes that they support and their other tilings."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +10,7 @@ from qwen3vl_jax.kernels.backends.base import unless
 from qwen3vl_jax.kernels.backends.cuda import cudnn
 from qwen3vl_jax.kernels.backends.cuda.decode import QUERY_ROWS, decode_attention
 from qwen3vl_jax.kernels.backends.cuda.fused_decode import fused_decode
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.operation import Kernel, Tiling
 from qwen3vl_jax.kernels.ops.fused_decode import FUSED_DECODE
 from qwen3vl_jax.kernels.ops.paged_attention import PAGED_ATTENTION
@@ -18,7 +19,7 @@ from qwen3vl_jax.kernels.shapes import KernelShapes
 from qwen3vl_jax.quantisation.kv_cache import Pages
 
 
-def mma_kernels(shapes: KernelShapes, multiprocessors: int, interpret: Any = None) -> list[Kernel]:
+def mma_kernels(shapes: KernelShapes, multiprocessors: int, interpret: Interpret = None) -> list[Kernel]:
     head_dim = shapes.config.text.head_dim
     fits = shapes.dtype == jnp.bfloat16 and head_dim in (128, 256) and shapes.heads <= QUERY_ROWS * shapes.kv_heads
     kernel = partial(
@@ -30,7 +31,7 @@ def mma_kernels(shapes: KernelShapes, multiprocessors: int, interpret: Any = Non
         is_experimental=True,
         page_multiple=64,
     )
-    options = {"multiprocessors": multiprocessors, "interpret": interpret}
+    options: dict[str, Any] = {"multiprocessors": multiprocessors, "interpret": interpret}
     tilings: list[Tiling] = [{"blocks_per_multiprocessor": 4}, {"blocks_per_multiprocessor": 3, "key_tile": 32}]
     kernels = [kernel(FUSED_DECODE, partial(fused_decode, **options), tilings)]
     if shapes.can_run and head_dim <= 128:
@@ -39,7 +40,12 @@ def mma_kernels(shapes: KernelShapes, multiprocessors: int, interpret: Any = Non
 
 
 def _beside_cudnn(
-    q: Array, cache: Pages, batch: PagedBatch, first_page: Array, implementation: Any = "cudnn", **options: Any
+    q: Array,
+    cache: Pages,
+    batch: PagedBatch,
+    first_page: Array,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+    **options: Any,
 ) -> Array:
     """Leaves a step's prefill chunks to cuDNN, and takes its decodes."""
     decode = partial(decode_attention, **options)

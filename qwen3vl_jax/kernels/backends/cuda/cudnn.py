@@ -7,7 +7,7 @@ The call gets the smallest window of keys in `WINDOWS` that covers the tile's ra
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,9 @@ Window = Callable[[Array, int], tuple[Array, Array, Array]]
 _on_xla = partial(paged_reference, tile_size=ACCELERATOR_TILE)
 
 
-def range_attention(q: Array, k: Array, v: Array, ranges: KeyRanges, implementation: Any = "cudnn") -> Array:
+def range_attention(
+    q: Array, k: Array, v: Array, ranges: KeyRanges, implementation: Literal["cudnn", "xla"] = "cudnn"
+) -> Array:
     # cuDNN wants even lengths.
     keys, values = (jnp.pad(x, ((0, -len(x) % 64), (0, 0), (0, 0))) for x in (k, v))
 
@@ -44,7 +46,13 @@ def range_attention(q: Array, k: Array, v: Array, ranges: KeyRanges, implementat
 
 
 def attention_gradients(
-    q: Array, k: Array, v: Array, ranges: KeyRanges, out: Array, d_out: Array, implementation: Any = "cudnn"
+    q: Array,
+    k: Array,
+    v: Array,
+    ranges: KeyRanges,
+    out: Array,
+    d_out: Array,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> list[Array]:
     """Takes each tile's gradients from cuDNN's fused backward pass."""
     return list(jax.vjp(partial(range_attention, ranges=ranges, implementation=implementation), q, k, v)[1](d_out))
@@ -55,7 +63,7 @@ def paged_attention(
     cache: Pages,
     batch: PagedBatch,
     first_page: Array,
-    implementation: Any = "cudnn",
+    implementation: Literal["cudnn", "xla"] = "cudnn",
     decode: Callable[..., Array] = _on_xla,
 ) -> Array:
     """Attends with cuDNN for prefill chunks. `decode` takes the decodes, and reads only the pages that are in use."""
@@ -83,7 +91,7 @@ def _attend(
     sizes: list[int],
     keys: int,
     fallback: Callable[[], Array],
-    implementation: Any,
+    implementation: Literal["cudnn", "xla"],
 ) -> Array:
     tile = min(TILE, len(q) + -len(q) % 64)
     start, end = (in_tiles(jnp.asarray(x), tile, "edge") for x in (ranges.start, ranges.end))

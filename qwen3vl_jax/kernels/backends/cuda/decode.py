@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from qwen3vl_jax.kernels.backends.cuda.eight_bit import dequantise
 from qwen3vl_jax.kernels.backends.hopper.softmax import Ref, broadcast_rows, operand_smem
-from qwen3vl_jax.kernels.backends.mosaic import store
+from qwen3vl_jax.kernels.backends.mosaic import Interpret, store
 from qwen3vl_jax.kernels.backends.splits import merge_splits, split_contexts
 from qwen3vl_jax.kernels.numerics import LOWEST
 from qwen3vl_jax.kernels.ragged import PagedBatch
@@ -48,7 +48,7 @@ def attend_from_padded(
     multiprocessors: int,
     blocks_per_multiprocessor: int = 2,
     key_tile: int | None = None,
-    interpret: Any = None,
+    interpret: Interpret = None,
 ) -> Float[Array, "seqs heads head_dim"]:
     """Attends from the first `group` rows of each KV head's queries to the sequence's cached context.
 

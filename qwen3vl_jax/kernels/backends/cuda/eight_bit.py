@@ -1,9 +1,8 @@
 """Conversions to and from an 8-bit KV cache inside a kernel. Ampere has no FP8 instructions, so these move bits."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int8
 
 from qwen3vl_jax.kernels.backends.cuda.quantised import fp8_over_256
@@ -15,7 +14,7 @@ _EXPONENT_BIAS_GAP = 127 - 7
 
 
 def dequantise(
-    bits: Int8[Array, "keys head_dim"], scales: Float32[Array, " keys"], stands_for: Any
+    bits: Int8[Array, "keys head_dim"], scales: Float32[Array, " keys"], stands_for: DTypeLike
 ) -> Float[Array, "keys head_dim"]:
     if stands_for == jnp.int8:
         values = bits.astype(jnp.float32)
@@ -24,12 +23,12 @@ def dequantise(
     return (values * lax.broadcast_in_dim(scales, bits.shape, [0])).astype(jnp.bfloat16)
 
 
-def scale_of(largest_magnitude: Array, stands_for: Any) -> Array:
+def scale_of(largest_magnitude: Array, stands_for: DTypeLike) -> Array:
     """Returns a head's scale, which is exact in bfloat16, as `QuantisedPages` requires."""
     return (largest_magnitude / largest_value(stands_for)).astype(jnp.bfloat16).astype(jnp.float32)
 
 
-def quantise(x: Float32[Array, "*shape"], scale: Array, stands_for: Any) -> Int8[Array, "*shape"]:
+def quantise(x: Float32[Array, "*shape"], scale: Array, stands_for: DTypeLike) -> Int8[Array, "*shape"]:
     x = jnp.clip(x / jnp.where(scale > 0, scale, 1.0), -largest_value(stands_for), largest_value(stands_for))
     if stands_for == jnp.int8:
         return _nearest_integer(x).astype(jnp.int8)

@@ -15,7 +15,7 @@ from qwen3vl_jax.kernels.backends.cuda.decode import QUERY_ROWS, attend_from_pad
 from qwen3vl_jax.kernels.backends.cuda.eight_bit import quantise, scale_of
 from qwen3vl_jax.kernels.backends.hopper.new_tokens import join_heads, with_flat_angles
 from qwen3vl_jax.kernels.backends.hopper.softmax import Ref
-from qwen3vl_jax.kernels.backends.mosaic import store
+from qwen3vl_jax.kernels.backends.mosaic import Interpret, store
 from qwen3vl_jax.kernels.norm_rotary import NormRotary, evening_factors
 from qwen3vl_jax.kernels.ragged import PagedBatch
 from qwen3vl_jax.quantisation.kv_cache import Pages, QuantisedPages
@@ -34,7 +34,7 @@ def fused_decode(
     cache: Pages,
     batch: PagedBatch,
     first_page: Array,
-    interpret: Any = None,
+    interpret: Interpret = None,
     **tiling: Any,
 ) -> tuple[Array, Pages]:
     """Returns the attention's result and the updated cache. `tiling` goes to `attend_from_padded`."""

@@ -3,10 +3,9 @@
 They need the options of `runtime.compiler_options`. Letters: t tokens, b blocks, r the inputs of a block, o outputs.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels.numerics import einsum
@@ -16,12 +15,14 @@ FEW_TOKENS = 8
 """From two tokens to this many, each block's result is written out and scaled. Otherwise the weights are scaled."""
 
 
-def quantised_matmul(x: Float[Array, "tokens inputs"], weight: Quantised, dtype: Any) -> Float[Array, "tokens outputs"]:
+def quantised_matmul(
+    x: Float[Array, "tokens inputs"], weight: Quantised, dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
     return _scaled_matmul(x, weight.in_order("rows").values.astype(x.dtype), weight.scales, dtype)
 
 
 def emulated_fp8_matmul(
-    x: Float[Array, "tokens inputs"], weight: Quantised, dtype: Any
+    x: Float[Array, "tokens inputs"], weight: Quantised, dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
     """Multiplies by FP8 weights on Ampere, which has no FP8 instructions.
 
@@ -43,7 +44,7 @@ def fp8_over_256(values: Array) -> Array:
 
 
 def _scaled_matmul(
-    x: Float[Array, "tokens inputs"], values: Float[Array, "o inputs"], scales: Float[Array, "b 1 o"], dtype: Any
+    x: Float[Array, "tokens inputs"], values: Float[Array, "o inputs"], scales: Float[Array, "b 1 o"], dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
     if len(scales) == 1:
         return (einsum("ti,oi->to", x, values, dtype) * scales[0]).astype(dtype)

@@ -13,6 +13,7 @@ from qwen3vl_jax.kernels.backends.hopper.pipeline import Buffers, Fetcher, copyi
 from qwen3vl_jax.kernels.backends.hopper.ranges import attend
 from qwen3vl_jax.kernels.backends.hopper.softmax import Ref
 from qwen3vl_jax.kernels.backends.hopper.staging import Staging
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.ragged import PagedBatch
 from qwen3vl_jax.quantisation.kv_cache import Pages, QuantisedPages
 
@@ -22,7 +23,7 @@ def paged_attention(
     cache: Pages,
     batch: PagedBatch,
     first_page: Array,
-    interpret: Any = None,
+    interpret: Interpret = None,
     *,
     multiprocessors: int,
     **tiling: int,

@@ -16,6 +16,7 @@ from qwen3vl_jax.kernels.backends.hopper.gradients import attention_gradients
 from qwen3vl_jax.kernels.backends.hopper.norm import add_norm, single_row_norm
 from qwen3vl_jax.kernels.backends.hopper.ranges import range_attention
 from qwen3vl_jax.kernels.backends.hopper.softmax import NARROW_HEAD, WIDE_HEAD
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.operation import Kernel, Operation, Tiling
 from qwen3vl_jax.kernels.ops.add_norm import ADD_NORM
 from qwen3vl_jax.kernels.ops.attention_gradients import ATTENTION_GRADIENTS
@@ -45,7 +46,7 @@ def _prefill_tilings(shapes: KernelShapes) -> tuple[Tiling, ...]:
     return ATTENTION_TILINGS[:1] if shapes.cache_dtype else ATTENTION_TILINGS
 
 
-def hopper_kernels(shapes: KernelShapes, multiprocessors: int, interpret: Any = None) -> list[Kernel]:
+def hopper_kernels(shapes: KernelShapes, multiprocessors: int, interpret: Interpret = None) -> list[Kernel]:
     def kernel(operation: Operation, function: Callable, *tilings: Tiling, **traits: Any) -> Kernel:
         return Kernel("gpu", operation, partial(function, interpret=interpret), list(tilings), **traits)
 

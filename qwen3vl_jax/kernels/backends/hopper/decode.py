@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int32
 
 from qwen3vl_jax.kernels.backends.hopper.dependent_launch import launch_dependents, wait_for_inputs
 from qwen3vl_jax.kernels.backends.hopper.softmax import ROWS, Ref, Softmax, key_indices, operand_smem, scores_of
 from qwen3vl_jax.kernels.backends.hopper.staging import Staging
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.backends.splits import split_contexts
 from qwen3vl_jax.kernels.numerics import LOWEST
 from qwen3vl_jax.kernels.ragged import PagedBatch
@@ -52,7 +54,7 @@ class _Ring(NamedTuple):
     def fetch(self, slot: Array, cache: Ref, page: Array, keys: Any, head: Array) -> None:
         plgpu.copy_gmem_to_smem(cache.at[page, keys, head], self.tiles.at[slot], self.ready.at[slot])
 
-    def wait(self, slot: Array, dtype: Any) -> None:
+    def wait(self, slot: Array, dtype: DTypeLike) -> None:
         plgpu.barrier_wait(self.ready.at[slot])
 
     def operand(self, slot: Array) -> Ref:
@@ -72,7 +74,7 @@ class _QuantisedRing(NamedTuple):
     def fetch(self, slot: Array, cache: Ref, page: Array, keys: Any, head: Array) -> None:
         self.staging.fetch(slot, cache, page, keys, head)
 
-    def wait(self, slot: Array, dtype: Any) -> None:
+    def wait(self, slot: Array, dtype: DTypeLike) -> None:
         self.staging.widen_into(self.widened, slot, dtype)
 
     def operand(self, slot: Array) -> Ref:
@@ -88,7 +90,7 @@ def resident_thread_blocks(key_tile: int, stages: int, head_dim: int, is_quantis
 
 
 def decode_attention(
-    q: Array, cache: Pages, batch: PagedBatch, first_page: Array, interpret: Any = None, **tiling: Any
+    q: Array, cache: Pages, batch: PagedBatch, first_page: Array, interpret: Interpret = None, **tiling: Any
 ) -> Array:
     """Attends from each decode's one query to its cached context. `tiling` goes to `attend_to_splits`."""
     (seqs, heads, head_dim), kv_heads = q.shape, cache.shape[2] // 2

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from qwen3vl_jax.kernels.backends.hopper.dependent_launch import launch_dependents, wait_for_inputs
 from qwen3vl_jax.kernels.backends.hopper.softmax import Ref, broadcast_rows
 from qwen3vl_jax.kernels.backends.hopper.streaming import WGMMA, swizzled_smem
-from qwen3vl_jax.kernels.backends.mosaic import store
+from qwen3vl_jax.kernels.backends.mosaic import Interpret, store
 from qwen3vl_jax.kernels.gated_delta import L2_EPS, DeltaInputs, DeltaState, DeltaWeights
 from qwen3vl_jax.kernels.ragged import StateBatch
 
@@ -30,7 +30,7 @@ def delta_decode(
     pool: DeltaState,
     batch: StateBatch,
     first_row: Array,
-    interpret: Any = None,
+    interpret: Interpret = None,
     *,
     stages: int = 3,
 ) -> tuple[Array, DeltaState]:

@@ -17,14 +17,16 @@ from qwen3vl_jax.kernels.backends.delta_chunks import DeltaChunks, Solved, Spans
 from qwen3vl_jax.kernels.backends.hopper.delta_decode import STRIP, WIDTH, delta_decode
 from qwen3vl_jax.kernels.backends.hopper.softmax import ROWS, Ref, multiply_add, operand_smem, scores_of
 from qwen3vl_jax.kernels.backends.hopper.streaming import WGMMA, swizzled_smem
-from qwen3vl_jax.kernels.backends.mosaic import store
+from qwen3vl_jax.kernels.backends.mosaic import Interpret, store
 from qwen3vl_jax.kernels.gated_delta import DeltaState
 
 HALVES = [pl.ds(start, ROWS) for start in range(0, WIDTH, ROWS)]
 """The tensor cores yield 64 rows at a time, so a key's channels are taken in two halves."""
 
 
-def delta_prefill(*arguments: Any, interpret: Any = None, stages: int = 2, lanes: int = 8) -> tuple[Array, DeltaState]:
+def delta_prefill(
+    *arguments: Any, interpret: Interpret = None, stages: int = 2, lanes: int = 8
+) -> tuple[Array, DeltaState]:
     """Takes the arguments of its namesake in `kernels.ops`.
 
     Args:

@@ -4,8 +4,6 @@ A thread block takes 128 tokens and 128 outputs. One warpgroup fetches, and each
 tensor cores keep only about 14 bits of an FP8 sum, so each block of 128 inputs is scaled and added in float32.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from qwen3vl_jax.kernels.backends.hopper.pipeline import REGISTERS, TILE, WORKERS
 from qwen3vl_jax.kernels.backends.hopper.softmax import ROWS, Ref, broadcast_rows, scores_of
 from qwen3vl_jax.kernels.backends.hopper.streaming import WGMMA, swizzled_smem
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.ops.few_token_matmul import Epilogue, apply_epilogue
 from qwen3vl_jax.kernels.ops.fp8_matmul import ACTIVATION_BLOCK, FP8, quantise_activations
 from qwen3vl_jax.quantisation.eight_bit import Quantised
@@ -23,7 +22,9 @@ COLUMNS = 128
 FETCH_REGISTERS = 40
 
 
-def fp8_matmul(x: Array, weight: Quantised, epilogue: Epilogue, interpret: Any = None, *, stages: int = 5) -> Array:
+def fp8_matmul(
+    x: Array, weight: Quantised, epilogue: Epilogue, interpret: Interpret = None, *, stages: int = 5
+) -> Array:
     values, scales = quantise_activations(jnp.pad(x, ((0, -len(x) % 8), (0, 0))))
     (inputs, outputs), tiles = weight.shape, pl.cdiv(len(x), TILE)
     steps = inputs // ACTIVATION_BLOCK

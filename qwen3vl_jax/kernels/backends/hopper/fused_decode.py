@@ -30,6 +30,7 @@ from qwen3vl_jax.kernels.backends.hopper.new_tokens import (
     with_flat_angles,
 )
 from qwen3vl_jax.kernels.backends.hopper.softmax import ROWS, Ref
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.backends.splits import merge_splits
 from qwen3vl_jax.kernels.norm_rotary import NormRotary
 from qwen3vl_jax.kernels.ragged import PagedBatch
@@ -51,7 +52,7 @@ def attend_from_decodes(
     first_page: Array,
     out: Float[Array, "tokens heads head_dim"] | None = None,
     *,
-    interpret: Any = None,
+    interpret: Interpret = None,
     starts_early: bool = False,
     **tiling: Any,
 ) -> tuple[Array, Pages]:

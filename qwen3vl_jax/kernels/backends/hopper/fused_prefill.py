@@ -28,7 +28,7 @@ from qwen3vl_jax.kernels.backends.hopper.new_tokens import (
     with_flat_angles,
 )
 from qwen3vl_jax.kernels.backends.hopper.softmax import ROWS, Ref, operand_smem
-from qwen3vl_jax.kernels.backends.mosaic import store
+from qwen3vl_jax.kernels.backends.mosaic import Interpret, store
 from qwen3vl_jax.kernels.norm_rotary import NormRotary
 from qwen3vl_jax.kernels.ragged import PagedBatch
 from qwen3vl_jax.quantisation.kv_cache import Pages, QuantisedPages
@@ -42,7 +42,7 @@ def fused_prefill(
     cache: Pages,
     batch: PagedBatch,
     first_page: Array,
-    interpret: Any = None,
+    interpret: Interpret = None,
     *,
     multiprocessors: int,
     **tiling: Any,
@@ -51,8 +51,17 @@ def fused_prefill(
     qkv = join_heads(q, k, v)
     rotated, cache = _rotate_and_cache(qkv, norm_rotary, cache, batch, first_page, interpret)
     out = prefill_attention(rotated[: len(q)], cache, batch, first_page, interpret, **tiling)
-    options = {"interpret": interpret, "multiprocessors": multiprocessors, "starts_early": True}
-    return attend_from_decodes(qkv, norm_rotary, cache, batch, first_page, out, **options)
+    return attend_from_decodes(
+        qkv,
+        norm_rotary,
+        cache,
+        batch,
+        first_page,
+        out,
+        interpret=interpret,
+        multiprocessors=multiprocessors,
+        starts_early=True,
+    )
 
 
 def _rotate_and_cache(

@@ -30,6 +30,7 @@ from qwen3vl_jax.kernels.backends.hopper.softmax import (
     multiply_add,
     scores_of,
 )
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.ops.attention_gradients import mean_weight_gradient, queries_of_keys, sum_over_groups
 from qwen3vl_jax.kernels.ragged import KeyRanges
 
@@ -40,7 +41,15 @@ WIDE_STAGES = (2, 1)
 
 
 def attention_gradients(
-    q: Array, k: Array, v: Array, ranges: KeyRanges, out: Array, d_out: Array, interpret: Any = None, *, stages: int = 3
+    q: Array,
+    k: Array,
+    v: Array,
+    ranges: KeyRanges,
+    out: Array,
+    d_out: Array,
+    interpret: Interpret = None,
+    *,
+    stages: int = 3,
 ) -> list[Array]:
     """Returns the gradients of q, k and v. The first kernel finds each query's log-sum-exp for the second."""
     (tokens, heads, head_dim), scale = q.shape, q.shape[-1] ** -0.5
@@ -95,7 +104,7 @@ def attention_gradients(
 
     like_q, like_means = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, means))
     launches, both_stages = (["kv"], (stages, stages)) if head_dim <= NARROW_HEAD else (["k", "v"], WIDE_STAGES)
-    settings: Any = {"heads": heads, "key_tile": COLUMNS, "stages": both_stages, "interpret": interpret}
+    settings: dict[str, Any] = {"heads": heads, "key_tile": COLUMNS, "stages": both_stages, "interpret": interpret}
     fetcher = copying_rows(keys, values, heads, COLUMNS)
     dq, log_totals = over_ranges(
         "attention_dq", query_kernel, ranges, (q, d_out), fetcher, (means,), (like_q, like_means), **settings

@@ -10,10 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from qwen3vl_jax.kernels.backends.hopper.softmax import Ref, operand_smem
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.ragged import Tiles
 
 
-def tall_grouped_matmul(x: Array, weights: Array, tiles: Tiles, interpret: Any = None, buffer_kib: int = 128) -> Array:
+def tall_grouped_matmul(
+    x: Array, weights: Array, tiles: Tiles, interpret: Interpret = None, buffer_kib: int = 128
+) -> Array:
     """Multiplies each live tile of rows by its expert's matrix, with `buffer_kib` of tiles in flight."""
     (rows, inputs), outputs = x.shape, weights.shape[-1]
     height, width, depth = rows // len(tiles.groups), math.gcd(outputs, 128), 64

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.kernels.backends.hopper.grouped import tall_grouped_matmul
 from qwen3vl_jax.kernels.backends.hopper.routing import top_experts
@@ -47,7 +48,7 @@ def few_token_matmul(
 def int4_matmul(
     x: Array,
     weight: Int4 | Stack,
-    dtype: Any,
+    dtype: DTypeLike,
     *,
     multiprocessors: int,
     blocks_per_multiprocessor: int = 3,

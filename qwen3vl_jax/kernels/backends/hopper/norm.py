@@ -1,7 +1,5 @@
 """RMSNorm of a few rows in one launch. XLA takes two for one row, and cannot start early for any."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,11 +7,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from qwen3vl_jax.kernels.backends.hopper.dependent_launch import launch_dependents, wait_for_inputs
 from qwen3vl_jax.kernels.backends.hopper.softmax import Ref
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.ops.add_norm import Residual
 
 
 def add_norm(
-    x: Array | Residual, weight: Array, eps: float, interpret: Any = None, dependent_launch: bool = True
+    x: Array | Residual, weight: Array, eps: float, interpret: Interpret = None, dependent_launch: bool = True
 ) -> tuple[Array, Array]:
     """Adds up a residual and norms it. The width must be a multiple of 128: one warpgroup holds a row in registers."""
     stream, parts = x if isinstance(x, Residual) else (x, None)
@@ -43,5 +42,5 @@ def add_norm(
     return normed, total[0] if total else stream
 
 
-def single_row_norm(x: Array, weight: Array, eps: float = 1e-6, interpret: Any = None) -> Array:
+def single_row_norm(x: Array, weight: Array, eps: float = 1e-6, interpret: Interpret = None) -> Array:
     return add_norm(x, weight, eps, interpret, dependent_launch=False)[0]

@@ -209,7 +209,7 @@ def over_ranges(
     # Rows of such a width cannot be swizzled. With 72 channels they do not conflict on the banks either.
     unpadded = [out for out in results if out.ndim == 3 and out.shape[2] < width]
     # No sum here crosses warps, and wide heads leave no room for the shared memory that is set aside for those.
-    reductions: Any = {"reduction_scratch_bytes": 0} if width > NARROW_HEAD else {}
+    reductions: dict[str, Any] = {"reduction_scratch_bytes": 0} if width > NARROW_HEAD else {}
     bounds = (jnp.pad(x, (0, tiles * TILE - len(x)), "edge") for x in (ranges.start, ranges.end))
     return plgpu.kernel(
         kernel,

@@ -15,6 +15,7 @@ from qwen3vl_jax.kernels.backends.hopper.pipeline import (
     whole_tiles,
 )
 from qwen3vl_jax.kernels.backends.hopper.softmax import Ref, Softmax, scores_of
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.ragged import KeyRanges
 
 
@@ -23,7 +24,7 @@ def range_attention(
     k: Array,
     v: Array,
     ranges: KeyRanges,
-    interpret: Any = None,
+    interpret: Interpret = None,
     *,
     key_tile: int = 128,
     stages: int = 2,
@@ -67,5 +68,10 @@ def attend(
         worker.store([worker.loop(visit, Softmax.empty(q.shape[-1])).result()], [out_ref])
 
     out = jax.ShapeDtypeStruct((*q.shape[:2], out_width or q.shape[2]), q.dtype)
-    settings: Any = {"heads": q.shape[1], "key_tile": key_tile, "stages": (stages, stages), "interpret": interpret}
+    settings: dict[str, Any] = {
+        "heads": q.shape[1],
+        "key_tile": key_tile,
+        "stages": (stages, stages),
+        "interpret": interpret,
+    }
     return over_ranges(name, kernel, ranges, (q,), fetcher, (), (out,), **settings)[0]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.kernels.backends.hopper.softmax import ROWS, Ref, broadcast_rows
 from qwen3vl_jax.quantisation.kv_cache import widen
@@ -36,7 +37,7 @@ class Staging(NamedTuple):
         plgpu.copy_gmem_to_smem(cache.bits.at[page, keys, pl.ds(head * head_dim, head_dim)], self.bits.at[slot], ready)
         plgpu.copy_gmem_to_smem(cache.scales.at[page, head, keys], self.scales.at[slot], ready)
 
-    def widen_into(self, operand: Ref, slot: Array | int, stands_for: Any) -> None:
+    def widen_into(self, operand: Ref, slot: Array | int, stands_for: DTypeLike) -> None:
         """Waits for a tile, and leaves it in `operand` in bfloat16. The slot may then be fetched into again."""
         plgpu.barrier_wait(self.ready.at[slot])
         keys, head_dim = operand.shape

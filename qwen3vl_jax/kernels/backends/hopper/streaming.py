@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from qwen3vl_jax.kernels.backends.hopper.dependent_launch import launch_dependents, wait_for_inputs
 from qwen3vl_jax.kernels.backends.hopper.softmax import ROWS, Ref, broadcast_rows
+from qwen3vl_jax.kernels.backends.mosaic import Interpret
 from qwen3vl_jax.kernels.ragged import Tiles
 from qwen3vl_jax.quantisation.eight_bit import Quantised
 from qwen3vl_jax.quantisation.int4 import Int4
@@ -47,7 +49,7 @@ class Matrices(NamedTuple):
         return Matrices(weights)
 
 
-def swizzled_smem(shape: tuple[int, ...], dtype: Any) -> Any:
+def swizzled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Declares shared memory in the tiled, swizzled layout that the tensor cores read, for any type."""
     bits = jax.dtypes.itemsize_bits(dtype)
     swizzle = math.gcd(128, shape[-1] * bits // 8)
@@ -59,14 +61,14 @@ def streaming_matmul(
     x: Float[Array, "tiles_or_one rows inputs"],
     weights: Matrices,
     tiles: Tiles | None,
-    dtype: Any,
+    dtype: DTypeLike,
     *,
     epilogue: Literal["store", "swiglu", "partial"] = "store",
     factors: Float[Array, " tiles"] | None = None,
     thread_blocks: int = 1,
     buffer_kib: int = 96,
     dependent_launch: bool = False,
-    interpret: Any = None,
+    interpret: Interpret = None,
 ) -> Float[Array, "splits tiles rows outputs"]:
     """Multiplies each tile of rows by its matrix.
 

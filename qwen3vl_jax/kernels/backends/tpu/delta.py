@@ -21,13 +21,11 @@ from qwen3vl_jax.kernels.backends.delta_chunks import (
     Spans,
     advance_one_chunk,
     decodes_then_chunks,
-    put_rows,
     solve_chunks,
-    take_rows,
 )
 from qwen3vl_jax.kernels.gated_delta import DeltaInputs, DeltaState, DeltaWeights, l2_norm
 from qwen3vl_jax.kernels.norm_rotary import rms_norm
-from qwen3vl_jax.kernels.ragged import StateBatch
+from qwen3vl_jax.kernels.ragged import StateBatch, put_rows, take_rows
 
 WIDTH = 128
 """The size of a head, and of a chunk: the lanes of a vector register."""
@@ -43,7 +41,7 @@ def delta_decode(
     pool: DeltaState,
     batch: StateBatch,
     first_row: Array,
-    interpret: Any = False,
+    interpret: pltpu.InterpretParams | bool = False,
     *,
     key_heads: int = 4,
 ) -> tuple[Array, DeltaState]:
@@ -140,7 +138,9 @@ def delta_decode(
     return out, DeltaState(matrices, put_rows(pool.window, spans.targets[:tokens], history[:, :, 1:]))
 
 
-def delta_prefill(*arguments: Any, interpret: Any = False, key_heads: int = 4) -> tuple[Array, DeltaState]:
+def delta_prefill(
+    *arguments: Any, interpret: pltpu.InterpretParams | bool = False, key_heads: int = 4
+) -> tuple[Array, DeltaState]:
     """Takes the arguments of its namesake in `kernels.ops`. XLA solves the chunks, and a kernel carries the states."""
     decode, recur = (
         partial(delta_decode, interpret=interpret),

@@ -1,7 +1,6 @@
 """The experts' matmul on a TPU."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,12 @@ from qwen3vl_jax.quantisation.int4 import Int4
 
 
 def grouped_matmul(
-    x: Array, weights: Array | Quantised | Int4, tiles: Tiles, interpret: Any = False, *, weight_bytes: int = 2**21
+    x: Array,
+    weights: Array | Quantised | Int4,
+    tiles: Tiles,
+    interpret: pltpu.InterpretParams | bool = False,
+    *,
+    weight_bytes: int = 2**21,
 ) -> Array:
     """Multiplies each live tile of rows by its expert's matrix.
 

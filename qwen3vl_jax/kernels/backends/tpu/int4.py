@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.kernels.experts import Stack
 from qwen3vl_jax.kernels.numerics import einsum
@@ -24,7 +25,13 @@ Ref = Any
 
 
 def int4_matmul(
-    x: Array, weight: Int4 | Stack, dtype: Any, interpret: Any = False, *, rows: int = 512, columns: int = 1024
+    x: Array,
+    weight: Int4 | Stack,
+    dtype: DTypeLike,
+    interpret: pltpu.InterpretParams | bool = False,
+    *,
+    rows: int = 512,
+    columns: int = 1024,
 ) -> Array:
     """Takes up to `rows` tokens at a time, for which the weight is dequantised once."""
     height = min(rows * 2 // x.itemsize, pl.cdiv(len(x), SUBLANES) * SUBLANES)
@@ -32,7 +39,13 @@ def int4_matmul(
 
 
 def grouped_int4_matmul(
-    x: Array, weights: Int4, tiles: Tiles, dtype: Any, interpret: Any = False, *, columns: int = 1024
+    x: Array,
+    weights: Int4,
+    tiles: Tiles,
+    dtype: DTypeLike,
+    interpret: pltpu.InterpretParams | bool = False,
+    *,
+    columns: int = 1024,
 ) -> Array:
     """Multiplies each live tile of rows by its matrix, up to `columns` outputs at a time."""
     weights = weights.in_order("columns")

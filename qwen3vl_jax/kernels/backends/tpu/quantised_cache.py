@@ -1,10 +1,9 @@
 """Paged attention on a TPU over an 8-bit KV cache. JAX's `ragged_paged_attention` takes only one fixed scale."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from qwen3vl_jax.kernels.backends.tpu.paged import PageReader, Ref, attend_to_pages
 from qwen3vl_jax.kernels.ragged import PagedBatch
@@ -12,7 +11,12 @@ from qwen3vl_jax.quantisation.kv_cache import QuantisedPages, widen
 
 
 def paged_attention(
-    q: Array, cache: QuantisedPages, batch: PagedBatch, first_page: Array, interpret: Any = False, **tiling: int
+    q: Array,
+    cache: QuantisedPages,
+    batch: PagedBatch,
+    first_page: Array,
+    interpret: pltpu.InterpretParams | bool = False,
+    **tiling: int,
 ) -> Array:
     """Takes the arguments of its namesake in `kernels.ops`. `tiling` goes to `attend_to_pages`."""
     head_dim = q.shape[-1]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from qwen3vl_jax.kernels.numerics import LOWEST, einsum
 from qwen3vl_jax.kernels.ops.attention_gradients import mean_weight_gradient, queries_of_keys, sum_over_groups
@@ -66,7 +67,7 @@ class _Tiling:
         group = self.heads // x.shape[1]
         return self.flat(x), pl.BlockSpec((self.size, self.width), lambda tile, head, *_: (tile, lax.div(head, group)))
 
-    def result(self, dtype: Any) -> tuple[Any, pl.BlockSpec]:
+    def result(self, dtype: DTypeLike) -> tuple[Any, pl.BlockSpec]:
         shape = (pl.cdiv(self.tokens, self.size) * self.size, self.heads * self.width)
         return jax.ShapeDtypeStruct(shape, dtype), pl.BlockSpec((self.size, self.width), lambda *ids: ids[:2])
 
@@ -90,7 +91,12 @@ class _Tiling:
 
 
 def range_attention(
-    q: Array, k: Array, v: Array, ranges: KeyRanges, interpret: Any = False, tile_size: int = 512
+    q: Array,
+    k: Array,
+    v: Array,
+    ranges: KeyRanges,
+    interpret: pltpu.InterpretParams | bool = False,
+    tile_size: int = 512,
 ) -> Array:
     """Attends from each query to its range of keys, in tiles of `tile_size` queries and keys."""
     tiling = _Tiling.of(q, tile_size, interpret)
@@ -116,7 +122,7 @@ def attention_gradients(
     ranges: KeyRanges,
     out: Array,
     d_out: Array,
-    interpret: Any = False,
+    interpret: pltpu.InterpretParams | bool = False,
     tile_size: int = 512,
 ) -> list[Array]:
     """Returns the gradients of q, k and v. The first kernel finds each query's log-sum-exp for the second."""

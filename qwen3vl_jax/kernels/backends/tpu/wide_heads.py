@@ -5,8 +5,6 @@ A page interleaves the heads, so one head is read with a stride, and Mosaic comp
 of a page are copied into a buffer of their own.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import tpu as pltpu
@@ -17,7 +15,12 @@ from qwen3vl_jax.kernels.ragged import PagedBatch
 
 
 def paged_attention(
-    q: Array, cache: Array, batch: PagedBatch, first_page: Array, interpret: Any = False, **tiling: int
+    q: Array,
+    cache: Array,
+    batch: PagedBatch,
+    first_page: Array,
+    interpret: pltpu.InterpretParams | bool = False,
+    **tiling: int,
 ) -> Array:
     """Takes the arguments of its namesake in `kernels.ops`. `tiling` goes to `attend_to_pages`."""
     _, page_size, two_kv_heads, head_dim = cache.shape
