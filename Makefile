@@ -10,9 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/installed
 	$(VENV)/bin/python scripts/generate.py --model demo --image qwen3vl_jax/demo/shapes.png --prompt "Describe this image."
 
-# The tests' models take far longer to compile than to run, so LLVM does not optimise. Python 3.11's jax also has an older
-# code generator, which is quicker still. Later versions refuse its flag.
-UNOPTIMISED = --xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=0
+# The tests' models take far longer to compile than to run, so the compiler does as little as it can. Python 3.11's jax
+# also has an older code generator, which is quicker still. Later versions refuse its flag.
+UNOPTIMISED = --xla_llvm_disable_expensive_passes=true --xla_backend_optimization_level=0 \
+	--xla_cpu_opt_preset=FAST_COMPILE --xla_cpu_parallel_codegen_split_count=1
 test: export XLA_FLAGS ?= $(UNOPTIMISED) $(shell test -d $(VENV)/lib/python3.11 && echo --xla_cpu_use_fusion_emitters=false)
 # Otherwise the idle threads of one worker's torch and BLAS spin on the core that the other needs.
 test: export OMP_WAIT_POLICY = passive

@@ -1,8 +1,10 @@
+import atexit
 import gc
 import os
 import shutil
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import ml_dtypes
@@ -14,9 +16,19 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+# Otherwise lowering copies a Python stack into every operation.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # As in the commands: tracing creates millions of objects, and the default threshold collects far too often.
 gc.set_threshold(100_000)
+atexit.register(gc.freeze)
+
+
+def pytest_collection_finish(session):
+    """Hides the imported modules from the garbage collector, which would walk through them in every full collection."""
+    if find_spec("transformers") and any(item.get_closest_marker("live") for item in session.items):
+        import transformers.modeling_utils  # noqa: F401
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -59,9 +59,7 @@ def generate_on_two_hosts(folder, scratch):
         f" --prefill-chunk 16 --max-model-len 1024 --max-num-seqs 4 --coordinator {coordinator} --num-processes 2"
     )
     arguments = [*command.split(), "--model", str(folder), "--messages", str(write_messages(scratch))]
-    # Unoptimised code takes less time to compile.
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    settings["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "cache")
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": str(scratch / "cache")}
     outputs, hosts = [scratch / f"host_{index}.txt" for index in range(2)], []
     try:
         for index, delay in enumerate(("0", "0.1")):

@@ -72,7 +72,9 @@ def test_a_lossy_setting_stays_near_float32_in_prefill_and_in_decode(lossy, requ
 
 @pytest.mark.parametrize("setting", CACHE_SETTINGS)
 def test_an_8bit_cache_stays_near_float32_after_a_picture(seeing, drawings, setting):
-    kl, difference = drawings[1].decode_divergence_of(load_trained(seeing, **CACHE_SETTINGS[setting]))
+    # A scan compiles one layer instead of thirty, and the weights' layout has no bearing on the cache.
+    model = load_trained(seeing, scan_layers=True, **CACHE_SETTINGS[setting])
+    kl, difference = drawings[1].decode_divergence_of(model)
     print(kl, difference)
     assert 0 < kl <= MAX_KL
     assert difference <= 0.1
