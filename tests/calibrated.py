@@ -68,13 +68,13 @@ def calibrated_llama(embeddings, tokenizer, folder):
     llama.model.load_state_dict(weights | {"embed_tokens.weight": rows})
     samples = list(torch.arange(len(rows)).reshape(-1, 1, TOKENS))
     sizes = {"nsamples": len(samples), "seqlen": TOKENS, "batch_size": 4, "iters": STEPS}
-    llama.save_pretrained(folder / "wide")
-    tokenizer.save_pretrained(folder / "wide")
+    llama.save_pretrained(folder / "unquantised")
+    tokenizer.save_pretrained(folder / "unquantised")
     rounder = AutoRound(
-        str(folder / "wide"), dataset=samples, device_map="cpu", enable_torch_compile=False, **sizes, **SCHEME
+        str(folder / "unquantised"), dataset=samples, device_map="cpu", enable_torch_compile=False, **sizes, **SCHEME
     )
-    rounder.quantize_and_save(str(folder / "narrow"), format="llm_compressor")
-    (config,) = (folder / "narrow").rglob("config.json")
+    rounder.quantize_and_save(str(folder / "quantised"), format="llm_compressor")
+    (config,) = (folder / "quantised").rglob("config.json")
     stored = {name: x for file in config.parent.glob("*.safetensors") for name, x in load_file(file).items()}
     return json.loads(config.read_text())["quantization_config"], stored
 

@@ -21,8 +21,8 @@ def start_hosts(script, *each_hosts_flags, variables=None):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     environment |= variables or {}
     processes = []
-    for index, own in enumerate(each_hosts_flags):
-        command = [sys.executable, ROOT / "scripts" / script, *overridden(own)]
+    for index, flags in enumerate(each_hosts_flags):
+        command = [sys.executable, ROOT / "scripts" / script, *overridden(flags)]
         command += [*joining, "--process-id", index] if len(each_hosts_flags) > 1 else []
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         processes.append(subprocess.Popen(list(map(str, command)), env=environment, **output))

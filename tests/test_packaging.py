@@ -8,6 +8,15 @@ PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 
 def test_every_requirement_has_a_lower_bound_and_jax_has_only_one():
     groups = [PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()]
-    required = [each for group in groups for each in map(Requirement, group) if each.name != PROJECT["name"]]
-    assert [str(each) for each in required if not {">=", "=="} & {bound.operator for bound in each.specifier}] == []
-    assert len({each.specifier for each in required if each.name == "jax"}) == 1
+    required = [
+        requirement
+        for group in groups
+        for requirement in map(Requirement, group)
+        if requirement.name != PROJECT["name"]
+    ]
+    assert [
+        str(requirement)
+        for requirement in required
+        if not {">=", "=="} & {bound.operator for bound in requirement.specifier}
+    ] == []
+    assert len({requirement.specifier for requirement in required if requirement.name == "jax"}) == 1

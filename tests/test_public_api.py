@@ -21,8 +21,8 @@ PUBLIC = {name: getattr(package, name) for package in (qwen3vl_jax, processing, 
 def test_an_entry_point_documents_every_argument_and_gives_an_example(name):
     owner, _, method = name.partition(".")
     function = getattr(PUBLIC[owner], method) if method else PUBLIC[owner]
-    arguments = [f"{each}: " for each in inspect.signature(function).parameters if each != "self"]
-    assert [each for each in ("Args:", *arguments, "Example:") if each not in function.__doc__] == []
+    arguments = [f"{parameter}: " for parameter in inspect.signature(function).parameters if parameter != "self"]
+    assert [part for part in ("Args:", *arguments, "Example:") if part not in function.__doc__] == []
 
 
 def test_completion_in_a_shell_offers_the_names_that_are_imported_on_first_use():

@@ -56,7 +56,7 @@ def test_fine_tuning_from_and_into_a_bucket_resumes_and_exports(bucket, model, t
 
     def steps(printed):
         reports = [json.loads(line) for line in printed.splitlines() if line.startswith('{"')]
-        return {each["step"]: each["loss"] for each in reports}
+        return {report["step"]: report["loss"] for report in reports}
 
     command = "finetune", "--model", base, "--data", data, "--output", f"{URL}/run", *flags
     bucket.refuses = lambda method, name: method == "POST" and name.startswith("run/checkpoints/2/moments/")

@@ -100,7 +100,7 @@ def test_a_batch_over_a_folder_does_again_only_the_files_that_are_new_or_changed
     command = "batch", "--model", model, "--data", f"{URL}/photos", "--prompt", "What?", "--output", f"{URL}/run"
 
     def answered():
-        return {each["id"]: "response" in each for each in lines(bucket.read("run")["predictions.jsonl"])}
+        return {line["id"]: "response" in line for line in lines(bucket.read("run")["predictions.jsonl"])}
 
     bucket.run(*command, *SMALL)
     assert answered() == {"a.png": True, "more/b é #1?.png": True, "torn.png": False}
@@ -147,9 +147,9 @@ def test_a_host_sees_what_others_wrote_since_it_last_looked(bucket, tmp_path):
 def test_a_warm_start_from_a_bucket_compiles_nothing_on_either_host(bucket):
     def compiled():
         printed = run_two_hosts(bucket, ROOT / "tests/runtime/counting_host.py", f"{URL}/cache", "arithmetic")
-        reports = [json.loads(each.partition("REPORT")[2].splitlines()[0]) for each in printed]
-        assert [each["results"] for each in reports] == [[42, 6]] * 2
-        return [len(each["compiled"]) for each in reports]
+        reports = [json.loads(output.partition("REPORT")[2].splitlines()[0]) for output in printed]
+        assert [report["results"] for report in reports] == [[42, 6]] * 2
+        return [len(report["compiled"]) for report in reports]
 
     assert compiled() == [2, 2]
     assert compiled() == [0, 0]

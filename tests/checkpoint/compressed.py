@@ -11,7 +11,7 @@ import numpy as np
 from tests.checkpoint.formats import BF16, FP8, per_expert, write_shards
 from tests.checkpoints import random_tensors, tiny_config
 
-USUALLY_WIDE = ("visual", "lm_head", "mlp.gate$")
+USUALLY_UNQUANTISED = ("visual", "lm_head", "mlp.gate$")
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class Form:
     encoding: str = "pack-quantized"
     group_size: int | None = 16
     symmetric: bool = True
-    wide: tuple[str, ...] = USUALLY_WIDE
-    """Regular expressions, for parts of the names of the linear layers that stay wide."""
+    unquantised: tuple[str, ...] = USUALLY_UNQUANTISED
+    """Regular expressions, for parts of the names of the linear layers that stay unquantised."""
     block_outputs: int = 1
 
     def quantises(self, module):
-        return not any(re.search(part, module) for part in self.wide)
+        return not any(re.search(part, module) for part in self.unquantised)
 
     def quantization_config(self, modules):
         ignored = [module for module in modules if not self.quantises(module)]
@@ -48,13 +48,13 @@ FORMS = {
     "symmetric": Form(),
     "asymmetric": Form(group_size=8, symmetric=False),
     "by_channel": Form(group_size=None, symmetric=False),
-    "with_the_tower_and_head": Form(symmetric=False, wide=("mlp.gate$",)),
+    "with_the_tower_and_head": Form(symmetric=False, unquantised=("mlp.gate$",)),
     "awq": Form("awq", symmetric=False),
-    "awq_with_the_tower": Form("awq", 8, wide=("lm_head", "mlp.gate$")),
+    "awq_with_the_tower": Form("awq", 8, unquantised=("lm_head", "mlp.gate$")),
     "fp8": Form("float-quantized", None),
     "fp8_groups": Form("float-quantized"),
     # These blocks divide neither an expert's outputs, nor those of the tower's q.
-    "fp8_blocks": Form("float-quantized", wide=("lm_head", "mlp.gate$"), block_outputs=10),
+    "fp8_blocks": Form("float-quantized", unquantised=("lm_head", "mlp.gate$"), block_outputs=10),
 }
 
 
@@ -121,15 +121,15 @@ def mixed_checkpoint(config):
     """Attention in symmetric groups of 16, and the rest in asymmetric groups of 8."""
     attention, rest = (compressed(config, FORMS[name]) for name in ("symmetric", "asymmetric"))
     groups = {
-        name: each[0]["quantization_config"]["config_groups"]["group_0"] | {"targets": [f"re:.*{name}"]}
-        for name, each in (("self_attn", attention), ("mlp", rest))
+        name: files[0]["quantization_config"]["config_groups"]["group_0"] | {"targets": [f"re:.*{name}"]}
+        for name, files in (("self_attn", attention), ("mlp", rest))
     }
     stored, decoded = (
         {
             name: x
-            for each in (attention, rest)
-            for name, x in each[i].items()
-            if ("self_attn" in name) == (each is attention)
+            for files in (attention, rest)
+            for name, x in files[i].items()
+            if ("self_attn" in name) == (files is attention)
         }
         for i in (1, 2)
     )

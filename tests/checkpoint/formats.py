@@ -103,7 +103,10 @@ def random_mtp_tensors(config, dtype=np.float32):
 
 def read_all(folder):
     weights = open_weights(epath.Path(folder))
-    return {each.hf_name: weights.read(each, whole(each.shape)).reshape(each.hf_shape) for each in weights.all_stored}
+    return {
+        parameter.hf_name: weights.read(parameter, whole(parameter.shape)).reshape(parameter.hf_shape)
+        for parameter in weights.all_stored
+    }
 
 
 def assert_same_bits(actual, expected):

@@ -180,7 +180,7 @@ def test_quantised_weights_take_an_adapter_without_being_rounded_again(checkpoin
 
     def bases(params):
         leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, LowRank))
-        return jax.device_get(jax.tree.leaves([each.weight for each in leaves if isinstance(each, LowRank)]))
+        return jax.device_get(jax.tree.leaves([leaf.weight for leaf in leaves if isinstance(leaf, LowRank)]))
 
     held = bases(model.engine.runner.params)
     model.engine.update_weights(checkpoint("moe"))
@@ -188,7 +188,7 @@ def test_quantised_weights_take_an_adapter_without_being_rounded_again(checkpoin
     jax.tree.map(np.testing.assert_array_equal, bases(model.engine.runner.params), held)
     assert np.abs(np.subtract(model.score("Hello", ["A wall."])[0], adapted)).max() > 0.01
 
-    # The trainer rounds as the engine does, and gives the rounded weights back wide.
+    # The trainer rounds as the engine does, and gives the rounded weights back unquantised.
     mesh = model.engine.steps.mesh.shape
     rounded = Trainer.from_pretrained(checkpoint("moe"), OptimiserConfig(1, 0), lora_rank=1, quantize="fp8", mesh=mesh)
     save_params(tmp_path / "rounded", model.processor.config, rounded.params(), like=checkpoint("moe"))

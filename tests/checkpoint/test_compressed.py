@@ -18,7 +18,7 @@ from qwen3vl_jax.errors import CheckpointError
 from qwen3vl_jax.weights.quantisation import Quantisation
 from tests.checkpoint.compressed import (
     FORMS,
-    USUALLY_WIDE,
+    USUALLY_UNQUANTISED,
     Form,
     compressed,
     compressible_config,
@@ -41,9 +41,11 @@ def test_every_value_is_decoded_exactly_and_any_region_agrees_with_the_whole(tmp
     config, stored, decoded = compressed(MOE, form)
     assert_same_bits(per_expert(read_all(write_shards(tmp_path, config, stored))), decoded)
     weights, rng = open_weights(epath.Path(tmp_path)), np.random.default_rng(0)
-    for each in weights.stored:
-        region = tuple(slice(*sorted(rng.choice(size + 1, 2, replace=False).tolist())) for size in each.shape)
-        np.testing.assert_array_equal(weights.read(each, region), weights.read(each, whole(each.shape))[region])
+    for parameter in weights.stored:
+        region = tuple(slice(*sorted(rng.choice(size + 1, 2, replace=False).tolist())) for size in parameter.shape)
+        np.testing.assert_array_equal(
+            weights.read(parameter, region), weights.read(parameter, whole(parameter.shape))[region]
+        )
     declared = Quantisation.declared(weights.config, read_scheme(tmp_path / "config.json"))
     # config.json does not say how the head is stored.
     assert Quantisation.stored(weights) == replace(
@@ -59,9 +61,11 @@ def test_convert_and_export_keep_every_tensor_and_a_dtype_decodes_them(tmp_path,
     export(tmp_path / "converted", tmp_path / "exported", shard_bytes=40_000)
     assert_same_bits(in_files(tmp_path / "exported"), stored)
     assert json.loads((tmp_path / "exported/config.json").read_text()) == config
-    export(tmp_path / "converted", tmp_path / "wide", dtype="bfloat16")
-    assert_same_bits(per_expert(in_files(tmp_path / "wide")), {name: x.astype(BF16) for name, x in decoded.items()})
-    assert read_scheme(tmp_path / "wide/config.json") is None
+    export(tmp_path / "converted", tmp_path / "unquantised", dtype="bfloat16")
+    assert_same_bits(
+        per_expert(in_files(tmp_path / "unquantised")), {name: x.astype(BF16) for name, x in decoded.items()}
+    )
+    assert read_scheme(tmp_path / "unquantised/config.json") is None
 
 
 def test_load_params_decodes_onto_a_mesh(tmp_path):
@@ -88,8 +92,8 @@ def test_a_quantised_head_wins_over_the_flag_that_ties_it(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["pack-quantized", "awq"])
-def test_the_config_tells_which_layers_stay_wide_with_those_fused_to_them(tmp_path, encoding):
-    form = Form(encoding, symmetric=False, wide=(*USUALLY_WIDE, r"layers\.1\.self_attn\.k_proj"))
+def test_the_config_tells_which_layers_stay_unquantised_with_those_fused_to_them(tmp_path, encoding):
+    form = Form(encoding, symmetric=False, unquantised=(*USUALLY_UNQUANTISED, r"layers\.1\.self_attn\.k_proj"))
     weights = open_weights(epath.Path(write_compressed(tmp_path, compressible_config(layers=2), form)))
     declared = Quantisation.declared(weights.config, read_scheme(tmp_path / "config.json"))
     assert declared == Quantisation.stored(weights)
@@ -119,8 +123,8 @@ def test_a_missing_unused_or_misshapen_tensor_is_named(tmp_path, form, name, val
 
 def changed(form, top=(), group=(), **weights):
     raw = FORMS[form].quantization_config([]) | dict(top)
-    for each in raw.get("config_groups", {}).values():
-        each |= dict(group, weights=each["weights"] | weights)
+    for config_group in raw.get("config_groups", {}).values():
+        config_group |= dict(group, weights=config_group["weights"] | weights)
     return raw
 
 

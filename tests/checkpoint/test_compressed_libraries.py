@@ -21,7 +21,7 @@ def auto_round(monkeypatch):
     pytest.importorskip("auto_round")
 
 
-def wide_checkpoint(folder, moe=False):
+def unquantised_checkpoint(folder, moe=False):
     """auto-round reads the experts only as transformers 5 holds them."""
     config = compressible_config(moe, hidden_size=128, intermediate_size=256, moe_intermediate_size=96)
     return write_checkpoint(folder, config, transposed(random_tensors(config, np.float32)))
@@ -76,10 +76,12 @@ def test_compressed_tensors_own_files_are_decoded_as_it_decodes_them(tmp_path, w
     pytest.importorskip("compressed_tensors")
     from qwen3vl_jax.tools.verification.dequantise import decoded_tensors
 
-    expected = write_with_compressed_tensors(wide_checkpoint(tmp_path / "wide"), tmp_path / "narrow", weights)
-    actual = read_all(tmp_path / "narrow")
+    expected = write_with_compressed_tensors(
+        unquantised_checkpoint(tmp_path / "unquantised"), tmp_path / "quantised", weights
+    )
+    actual = read_all(tmp_path / "quantised")
     assert len(expected) == 7
-    for_verify = decoded_tensors(tmp_path / "narrow", read_scheme(tmp_path / "narrow/config.json"), "float32")
+    for_verify = decoded_tensors(tmp_path / "quantised", read_scheme(tmp_path / "quantised/config.json"), "float32")
     for name, values in expected.items():
         np.testing.assert_array_equal(actual[name], values, name)
         np.testing.assert_array_equal(for_verify[name], values, name)
@@ -91,8 +93,8 @@ def test_auto_rounds_awq_files_are_decoded_as_it_decodes_them_and_pass_verify(tm
     from auto_round.export.export_to_awq.utils import dequantize_gemm
     from safetensors.torch import load_file
 
-    source = wide_checkpoint(tmp_path / "wide", moe)
-    folder = write_with_auto_round(source, tmp_path / "narrow", "auto_awq", group_size=32, sym=symmetric)
+    source = unquantised_checkpoint(tmp_path / "unquantised", moe)
+    folder = write_with_auto_round(source, tmp_path / "quantised", "auto_awq", group_size=32, sym=symmetric)
     stored = {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
     actual = per_expert(read_all(folder))
     modules = [name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")]
@@ -107,10 +109,12 @@ def test_auto_rounds_awq_files_are_decoded_as_it_decodes_them_and_pass_verify(tm
 
 @pytest.mark.usefixtures("auto_round")
 def test_auto_rounds_pack_quantized_experts_pass_verify_once_converted(tmp_path, capsys):
-    source = wide_checkpoint(tmp_path / "wide", moe=True)
-    folder = write_with_auto_round(source, tmp_path / "narrow", "llm_compressor", group_size=32, sym=True)
-    actual, wide = per_expert(read_all(folder)), per_expert(read_all(source))
-    errors = [np.abs(actual[name] - x).max() / np.abs(x).max() for name, x in wide.items() if ".experts." in name]
+    source = unquantised_checkpoint(tmp_path / "unquantised", moe=True)
+    folder = write_with_auto_round(source, tmp_path / "quantised", "llm_compressor", group_size=32, sym=True)
+    actual, unquantised = per_expert(read_all(folder)), per_expert(read_all(source))
+    errors = [
+        np.abs(actual[name] - x).max() / np.abs(x).max() for name, x in unquantised.items() if ".experts." in name
+    ]
     assert 0.01 < min(errors) <= max(errors) < 0.13, "each value lies within one of sixteen steps"
     assert run("convert", folder, tmp_path / "converted") == 0
     assert run("verify", "--model", tmp_path / "converted", "--reference", folder, "--mesh", "tensor=1") == 0

@@ -50,9 +50,11 @@ def test_any_region_of_fp8_is_decoded_with_scales_from_another_shard(tmp_path, t
     write_shards(tmp_path, with_fp8(small_config(moe=True), 10), layout(stored))
     assert_same_bits(read_all(tmp_path), decoded)
     weights, rng = open_weights(Path(tmp_path)), np.random.default_rng(0)
-    for each in weights.stored:
-        region = tuple(slice(*sorted(rng.choice(size + 1, 2, replace=False).tolist())) for size in each.shape)
-        np.testing.assert_array_equal(weights.read(each, region), decoded[each.hf_name].reshape(each.shape)[region])
+    for parameter in weights.stored:
+        region = tuple(slice(*sorted(rng.choice(size + 1, 2, replace=False).tolist())) for size in parameter.shape)
+        np.testing.assert_array_equal(
+            weights.read(parameter, region), decoded[parameter.hf_name].reshape(parameter.shape)[region]
+        )
 
 
 def test_fp8_blocks_that_straddle_gate_and_up_are_refused(tmp_path, tensors):

@@ -26,7 +26,7 @@ from tests.checkpoints import write_checkpoint
 def stored_arrays(folder):
     """Returns the values and FP8 scales that our own reader finds, by their dotted names in the tree."""
     tensors = open_weights(epath.Path(folder)).tensors()
-    return {".".join(each.path) + suffix: tensor[whole(tensor.shape)] for each, suffix, tensor in tensors}
+    return {".".join(parameter.path) + suffix: tensor[whole(tensor.shape)] for parameter, suffix, tensor in tensors}
 
 
 def restored_by_orbax(folder):

@@ -24,7 +24,9 @@ print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0
 def peak_bytes(shared, folder, layers):
     config = json.loads((shared / "released/Qwen3-VL-2B-Instruct/config.json").read_text())
     config["text_config"]["num_hidden_layers"] = layers
-    tensors = {each.hf_name: np.zeros(each.hf_shape, BF16) for each in parameters(Config.from_dict(config))}
+    tensors = {
+        parameter.hf_name: np.zeros(parameter.hf_shape, BF16) for parameter in parameters(Config.from_dict(config))
+    }
     source = write_checkpoint(folder / "source", config, tensors)
     return 1024 * int(subprocess.check_output([sys.executable, "-c", MEASURE, source, folder / "converted"]))
 

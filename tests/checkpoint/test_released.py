@@ -23,8 +23,8 @@ def test_every_released_index_lists_our_names_and_their_size(shared):
     assert paths
     for path in paths:
         index, ours = json.loads(path.read_text()), parameters(Config.from_folder(path.parent))
-        assert index["weight_map"].keys() == {each.hf_name for each in ours}, path
-        assert index["metadata"]["total_size"] == sum(2 * np.prod(each.shape) for each in ours), path
+        assert index["weight_map"].keys() == {parameter.hf_name for parameter in ours}, path
+        assert index["metadata"]["total_size"] == sum(2 * np.prod(parameter.shape) for parameter in ours), path
 
 
 def test_every_released_listing_opens_and_would_be_exported_as_it_is(shared):
@@ -34,5 +34,8 @@ def test_every_released_listing_opens_and_would_be_exported_as_it_is(shared):
         listed = {name: (tuple(x["shape"]), np.dtype(x["dtype"])) for name, x in json.loads(path.read_text()).items()}
         tensors = {name: SimpleNamespace(shape=shape, dtype=dtype) for name, (shape, dtype) in listed.items()}
         weights = hf_weights(Config.from_folder(path.parent), tensors, str(path))
-        exported = {each.hf_name + suffix: (each.in_files(x.shape), x.dtype) for each, suffix, x in weights.tensors()}
+        exported = {
+            parameter.hf_name + suffix: (parameter.in_files(x.shape), x.dtype)
+            for parameter, suffix, x in weights.tensors()
+        }
         assert exported == listed

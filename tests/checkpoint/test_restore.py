@@ -29,9 +29,11 @@ def test_fp8_restores_onto_any_mesh(tmp_path, tensors, converted):
     for shape in ("tensor=1", "tensor=8", "expert=4,tensor=2", "data=2,expert=2,tensor=2"):
         mesh = make_mesh(parse_mesh(shape))
         params = traverse_util.flatten_dict(load.load_params(weights, mesh, np.float32))
-        for each in parameters(weights.config):
-            assert params[each.path].sharding == on_mesh(mesh, each.axes, each.shape, np.float32).sharding
-            np.testing.assert_array_equal(params[each.path], decoded[each.hf_name].reshape(each.shape))
+        for parameter in parameters(weights.config):
+            assert (
+                params[parameter.path].sharding == on_mesh(mesh, parameter.axes, parameter.shape, np.float32).sharding
+            )
+            np.testing.assert_array_equal(params[parameter.path], decoded[parameter.hf_name].reshape(parameter.shape))
 
 
 @pytest.fixture
@@ -66,28 +68,28 @@ def test_a_quarter_of_a_tensor_costs_a_quarter_of_its_bytes(tmp_path, bytes_read
     if converted:
         convert(folder, folder := tmp_path / "converted")
     weights = open_weights(Path(folder))
-    parameter = next(each for each in weights.stored if each.hf_name.endswith(name))
+    parameter = next(parameter for parameter in weights.stored if parameter.hf_name.endswith(name))
     axis = next(i for i, axis in enumerate(parameter.axes) if axis in ("heads", "experts"))
     region = list(whole(parameter.shape))
     region[axis] = slice(parameter.shape[axis] // 4, parameter.shape[axis] // 2)
     before = bytes_read()
-    own = weights.read(parameter, tuple(region)).nbytes
+    needed = weights.read(parameter, tuple(region)).nbytes
     # The rest is the array's description and its index of chunks.
-    assert own <= bytes_read() - before <= own + 4096
+    assert needed <= bytes_read() - before <= needed + 4096
 
 
 def test_a_host_whose_shards_are_not_neighbours_skips_what_lies_between(source, bytes_read, monkeypatch, tensors):
     weights, mesh = open_weights(Path(source)), make_mesh({"expert": 4, "tensor": 2})
-    parameter = next(each for each in weights.stored if each.hf_name.endswith("experts.down_proj"))
+    parameter = next(parameter for parameter in weights.stored if parameter.hf_name.endswith("experts.down_proj"))
     # One process addresses every device, so the test narrows that to two whose experts are not adjacent.
-    own = mesh.devices[0, :2, 0]
+    local_devices = mesh.devices[0, :2, 0]
     monkeypatch.setattr(
         NamedSharding,
         "addressable_devices_indices_map",
-        lambda sharding, shape: {device: sharding.devices_indices_map(shape)[device] for device in own},
+        lambda sharding, shape: {device: sharding.devices_indices_map(shape)[device] for device in local_devices},
     )
     before = bytes_read()
     pieces = load.read_parameter(weights, mesh, BF16, parameter).pieces
     expected = tensors[parameter.hf_name][[0, 1, 4, 5]]
-    np.testing.assert_array_equal(np.concatenate([pieces[device] for device in own]), expected)
+    np.testing.assert_array_equal(np.concatenate([pieces[device] for device in local_devices]), expected)
     assert bytes_read() - before == expected.nbytes

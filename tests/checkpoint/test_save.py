@@ -46,7 +46,10 @@ def random_params(config, dtype=BF16):
 
 def by_released_name(config, params):
     flat = traverse_util.flatten_dict(params)
-    return {each.hf_name: np.asarray(flat[each.path]).reshape(each.hf_shape) for each in parameters(config)}
+    return {
+        parameter.hf_name: np.asarray(flat[parameter.path]).reshape(parameter.hf_shape)
+        for parameter in parameters(config)
+    }
 
 
 def with_text(config, **changes):
@@ -119,9 +122,9 @@ def test_each_tensor_keeps_its_dtype_unless_one_is_asked_for(tmp_path, tensors):
     save_params(tmp_path / "mixed", CONFIG, params, like=like)
     assert_same_bits(read_all(tmp_path / "mixed"), tensors | {"model.language_model.norm.weight": np.float32(norm)})
     assert json.loads((tmp_path / "mixed/config.json").read_text())["dtype"] == "bfloat16"
-    save_params(tmp_path / "wide", CONFIG, params, like=like, dtype=jnp.float32)
-    assert {x.dtype for x in read_all(tmp_path / "wide").values()} == {np.dtype(np.float32)}
-    assert json.loads((tmp_path / "wide/config.json").read_text())["dtype"] == "float32"
+    save_params(tmp_path / "float32", CONFIG, params, like=like, dtype=jnp.float32)
+    assert {x.dtype for x in read_all(tmp_path / "float32").values()} == {np.dtype(np.float32)}
+    assert json.loads((tmp_path / "float32/config.json").read_text())["dtype"] == "float32"
 
 
 OTHER_CONFIGS = {

@@ -118,7 +118,7 @@ def test_copies_of_fp8_keep_the_experts_one_by_one(tmp_path):
     assert_same_bits(read_all(tmp_path / "exported"), decoded)
 
 
-@pytest.mark.parametrize("form", [Form("awq", 4, wide=("visual", "gate$", "mtp")), Form(group_size=4)])
+@pytest.mark.parametrize("form", [Form("awq", 4, unquantised=("visual", "gate$", "mtp")), Form(group_size=4)])
 def test_copies_of_four_bits_keep_a_head_that_is_quantised_or_not(tmp_path, form):
     config, stored, decoded = compressed(CONFIG, form, tensors=transposed(released()))
     assert_same_bits(through_both_copies(write_shards(tmp_path / "source", config, stored), tmp_path), stored)

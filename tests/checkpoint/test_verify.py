@@ -14,7 +14,7 @@ from tests.hosts import ROOT, run_hosts
 
 
 def agreement(ours, theirs):
-    return {each.stage: each.agrees for each in compare(ours, theirs, 1e-3)}
+    return {result.stage: result.agrees for result in compare(ours, theirs, 1e-3)}
 
 
 def test_one_wrong_row_shows_beside_a_huge_one():

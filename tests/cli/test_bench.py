@@ -70,10 +70,10 @@ def test_speculation_is_timed_beside_plain_decoding_and_only_on_real_weights(che
     with pytest.raises(SystemExit, match="0"):
         main(["bench", "--model", str(checkpoint()), "--speculative-tokens", "3", *flags])
     figures = json.loads((tmp_path / "figures.json").read_text())["figures"]
-    assert [each["name"] for each in figures] == [
+    assert [figure["name"] for figure in figures] == [
         f"{kind}, each token, with drafts" for kind in ("copying", "free text")
     ]
-    assert all(each["ms"] > 0 and list(each["others"].values()) > [0] for each in figures)
+    assert all(figure["ms"] > 0 and list(figure["others"].values()) > [0] for figure in figures)
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def test_two_hosts_check_the_same_drafts_and_give_the_completion_of_one_host_wit
     question = ["--prompt", "Hello", "--max-new-tokens", "60", "--presence-penalty", "-1", "--json"]
     flags = ["--model", str(checkpoint()), *SMALL, *question, "--mesh", "tensor=2", "--speculative-tokens", "3"]
     printed = run_hosts("generate.py", flags, flags)
-    first, second = (json.loads(re.search(r'{"text".*}', each)[0]) for each in printed)
+    first, second = (json.loads(re.search(r'{"text".*}', output)[0]) for output in printed)
     assert first["token_ids"] == second["token_ids"] == json.loads(command(*question)[1])["token_ids"]
     assert 0 < first["accepted_tokens"] <= first["draft_tokens"] == second["draft_tokens"]
 

@@ -40,7 +40,9 @@ def lines_with(program, operations, scope):
 def kernels_in(program):
     """The Pallas kernels, by name."""
     calls = [
-        each.line for each in instructions(program) if re.search(r'_target="(tpu_custom_call|mosaic_gpu)', each.line)
+        instruction.line
+        for instruction in instructions(program)
+        if re.search(r'_target="(tpu_custom_call|mosaic_gpu)', instruction.line)
     ]
     names = ["range_attention", "ragged_paged_attention", "prefill_attention", "decode_attention", "grouped_matmul"]
     names += ["merge_and_cache", "add_norm", "int4_matmul", "streaming_matmul", "attention_dq", "attention_dkv"]
@@ -53,8 +55,8 @@ def assert_nothing_is_copied_whole(steps, program):
     weights = {tuple(sorted(dims)) for x in shapes for dims in (x.shape, x.sharding.shard_shape(x.shape))}
     cache = jax.tree.leaves(steps.state_shapes.cache)
     local = [math.prod(x.sharding.shard_shape(x.shape)) for x in cache]
-    for each in instructions(program):
-        assert tuple(sorted(size for size in each.dims if size > 1)) not in weights, each.line[:300]
-        if math.prod(each.dims) in (*local, *(x.size for x in cache)):
-            assert re.search(_IN_PLACE, each.line), each.line[:300]
+    for instruction in instructions(program):
+        assert tuple(sorted(size for size in instruction.dims if size > 1)) not in weights, instruction.line[:300]
+        if math.prod(instruction.dims) in (*local, *(x.size for x in cache)):
+            assert re.search(_IN_PLACE, instruction.line), instruction.line[:300]
     assert program.memory_analysis().alias_size_in_bytes >= local[0] * cache[0].dtype.itemsize

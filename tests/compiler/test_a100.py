@@ -39,8 +39,10 @@ def test_no_eight_bit_matrix_is_written_out(size, name, bucket, quantize):
     leaves = jax.tree.leaves(steps.layout.shapes["language_model"], lambda leaf: isinstance(leaf, Quantised))
     matrices = {(leaf.values.size, side) for leaf in leaves if isinstance(leaf, Quantised) for side in leaf.shape[-2:]}
     assert len(matrices) >= 4
-    for each in instructions(steps.program(name, bucket)):
-        assert not any((math.prod(each.dims), size) in matrices for size in each.dims), each.line[:300]
+    for instruction in instructions(steps.program(name, bucket)):
+        assert not any((math.prod(instruction.dims), size) in matrices for size in instruction.dims), instruction.line[
+            :300
+        ]
 
 
 @pytest.mark.parametrize("card", ["a100", "h100"])

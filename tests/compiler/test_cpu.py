@@ -23,8 +23,10 @@ def test_one_token_copies_no_weight_no_cache_and_no_token_counts(dtype):
         program = steps.program(name, 1)
         assert program.memory_analysis().temp_size_in_bytes < smallest_matrix, name
         # The saved logits have the shape of the counts. A pass over either needs no memory, but takes milliseconds.
-        for each in instructions(program):
-            assert each.dims != counts.shape or re.search("scatter|dynamic.update.slice", each.line), each.line[:300]
+        for instruction in instructions(program):
+            assert instruction.dims != counts.shape or re.search("scatter|dynamic.update.slice", instruction.line), (
+                instruction.line[:300]
+            )
 
 
 @pytest.mark.slow

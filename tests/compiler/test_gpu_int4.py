@@ -46,11 +46,13 @@ def test_no_4bit_matrix_is_written_out(spills, size, topology, quantisation, nam
     matrices = {(math.prod(shape[start:]), side) for shape in local for start in (0, -2) for side in shape[-2:]}
     assert len(local) == 4
     program = steps.program(name, bucket)
-    for each in instructions(program):
+    for instruction in instructions(program):
         # XLA copies a tile's expert out of the stack, still in four bits.
-        is_one_packed_expert = config.text.experts and " s4[" in each.line.split("(")[0] and each.dims not in local
-        is_matrix = any((math.prod(each.dims), side) in matrices for side in each.dims)
-        assert is_one_packed_expert or not is_matrix, each.line[:300]
+        is_one_packed_expert = (
+            config.text.experts and " s4[" in instruction.line.split("(")[0] and instruction.dims not in local
+        )
+        is_matrix = any((math.prod(instruction.dims), side) in matrices for side in instruction.dims)
+        assert is_one_packed_expert or not is_matrix, instruction.line[:300]
     assert ("streaming_matmul" in kernels_in(program)) == topology.startswith("h")
     assert not any(spills())
 

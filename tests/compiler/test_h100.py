@@ -34,7 +34,7 @@ def test_the_8b_steps_fit_use_the_kernels_spill_nothing_and_move_no_weight_or_ca
     compiled = compile_plan(plan, steps)
     assert compiled.obstacle is None
     others = device_bytes(steps.state_shapes) - plan.cache_bytes
-    needed = others + max(each["temporary_bytes"] for each in compiled.programs.values())
+    needed = others + max(program["temporary_bytes"] for program in compiled.programs.values())
     assert needed <= working_bytes(plan.config, plan.sizes, 2), "the reserve for the allocator's gaps is not for this"
     steps.compile([("decode", 1), ("sample", 1)])
     expected = {

@@ -93,10 +93,11 @@ def test_a_kernel_is_checked_and_timed_at_full_size_with_its_cache_donated(monke
         return out * (2 if len(q) == 32 else 1), cache
 
     queue = [
-        examine.Trial(Kernel("gpu", FUSED_DECODE, each), {}) for each in (Kernels()[FUSED_DECODE], wrong_at_full_size)
+        examine.Trial(Kernel("gpu", FUSED_DECODE, function), {})
+        for function in (Kernels()[FUSED_DECODE], wrong_at_full_size)
     ]
     right, wrong = (
-        each for each in examine.run_trials(settings, queue, TimeLimits(), False) if isinstance(each, TrialResult)
+        result for result in examine.run_trials(settings, queue, TimeLimits(), False) if isinstance(result, TrialResult)
     )
     assert (right.failure, right.error, right.ms is None) == (None, 0, False)
     assert (wrong.failure, wrong.ms) == ("it is 1 from the reference", None)

@@ -52,7 +52,7 @@ def flags(model, data, output):
 
 def answers(output):
     """An error's text names a path, which differs between tests."""
-    return [{**each, "error": "error" in each} for each in predictions(output)]
+    return [{**line, "error": "error" in line} for line in predictions(output)]
 
 
 @pytest.fixture(scope="module")
@@ -103,9 +103,9 @@ def wait_for(output, ids, processes):
 
 def test_a_bad_sample_is_recorded_and_the_others_are_answered(alone):
     found = predictions(alone)
-    assert [each["id"] for each in found] == [str(index) for index in range(COUNT)]
+    assert [line["id"] for line in found] == [str(index) for index in range(COUNT)]
     assert "pets.tsv, line 4" in found[BROKEN]["error"] and "2.png: It is damaged" in found[BROKEN]["error"]
-    assert len({each["response"] for each in found if "response" in each}) == COUNT - 1
+    assert len({line["response"] for line in found if "response" in line}) == COUNT - 1
 
 
 def test_the_scores_hold_what_repeats_the_run(alone, model):
@@ -241,7 +241,7 @@ def test_a_run_without_speculative_tokens_resumes_with_them(version_1, evaluate,
     status, printed = evaluate(*version_1(), "--speculative-tokens", "3")
     assert status == 0 and "1 of 3 samples to do" in printed
     attempts = read_json(tmp_path / "run/scores.json")["attempts"]
-    assert [each["limits"]["speculative_tokens"] for each in attempts if each["model"] != "tiny"] == [3]
+    assert [attempt["limits"]["speculative_tokens"] for attempt in attempts if attempt["model"] != "tiny"] == [3]
 
 
 def test_an_int8_run_of_an_earlier_rounding_resumes_with_a_note(version_1, evaluate, tmp_path, caplog):
@@ -251,7 +251,7 @@ def test_an_int8_run_of_an_earlier_rounding_resumes_with_a_note(version_1, evalu
     (resumed,) = (attempt for attempt in attempts if attempt["model"] != "tiny")
     assert "quantisation of --quantize int8 has changed" in resumed["note"] and resumed["note"] in caplog.text
     assert resumed["int8_rounding"] == 2
-    assert [each["response"] for each in predictions(tmp_path / "run")[:2]] == ["B", "Let me"]
+    assert [line["response"] for line in predictions(tmp_path / "run")[:2]] == ["B", "Let me"]
     assert RunFolder(str(tmp_path / "run")).first_version("int8_rounding") == 1
 
 
@@ -280,12 +280,12 @@ def test_a_model_is_known_by_its_weights_and_not_by_its_path(alone, model, evalu
 
 def test_conversations_without_answers_are_batch_inference_and_failures_are_tried_again(model, evaluate, tmp_path):
     chats = [["Hello"], [{"type": "image", "image": "late.png"}, "What is this?"]]
-    data = write(tmp_path / "chats.jsonl", [{"messages": [{"role": "user", "content": each}]} for each in chats])
+    data = write(tmp_path / "chats.jsonl", [{"messages": [{"role": "user", "content": content}]} for content in chats])
     status, printed = evaluate(*flags(model, data, tmp_path / "run"))
     assert status == 0 and "no answers to score\n2 samples: 1 failed" in printed
     (tmp_path / "late.png").write_bytes(png(0, 64, 96))
     assert "1 of 2 samples to do" in evaluate(*flags(model, data, tmp_path / "run"))[1]
-    assert [(each["id"], "response" in each) for each in predictions(tmp_path / "run")] == [(0, True), (1, True)]
+    assert [(line["id"], "response" in line) for line in predictions(tmp_path / "run")] == [(0, True), (1, True)]
 
 
 def test_a_conversations_tools_reach_the_prompt(model, evaluate, tmp_path):

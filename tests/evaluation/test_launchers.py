@@ -179,7 +179,7 @@ def test_the_commands_of_the_accelerators_page_run_against_stand_ins(tmp_path, l
     calls = [words(path) for path in sorted(tmp_path.glob("*.txt"))]
     parsed = [get_command(app).commands[command].make_context(command, flags).params for command, *flags in calls]
     assert [command for command, *_ in calls] == [*["plan"] * 3, "doctor", "convert", "plan", *["evaluate"] * 3]
-    outputs = [each["output"] for each in parsed if each.get("coordinator")]
+    outputs = [launched["output"] for launched in parsed if launched.get("coordinator")]
     assert outputs == ["gs://BUCKET/runs/ocrbench-235b", "gs://BUCKET/runs/ocrbench", "runs/mmstar"]
 
 

@@ -198,7 +198,7 @@ def test_mathvision_accepts_an_options_letter_or_its_value():
     ],
 )
 def test_mmmu_pro_reads_ten_options_and_tells_the_letter_i_from_the_word(response, letter):
-    options = {each: f"text {number}" for number, each in enumerate("ABCDEFGHIJ")}
+    options = {letter: f"text {number}" for number, letter in enumerate("ABCDEFGHIJ")}
     grade = metrics.accuracy(Sample(Row(None, "", {}), answers=("J",), options=options), response)
     assert grade == (letter and (letter, letter == "J"))
 

@@ -95,7 +95,7 @@ def test_a_faulty_metric_is_named_and_loses_no_response(evaluate, result, messag
 
 def test_an_exception_in_read_fails_its_row_alone():
     edit("    prompt =", '    assert row.text("id") != "1", "odd"\n    prompt =')
-    assert [each.error for each in Dataset("shelves.csv", TASK)] == [
+    assert [sample.error for sample in Dataset("shelves.csv", TASK)] == [
         None,
         "counting.py, line 7: AssertionError: odd",
         None,

@@ -67,8 +67,8 @@ def test_a_null_field_and_a_missing_one_each_match_their_like(tmp_path, suffix):
 
 def test_a_metric_does_not_change_what_a_benchmark_asks(tmp_path):
     rows = [{"question_id": "7", "image": b64(), "bbox": [0, 0, 24, 16], "answer": ["the dog", "left pet"]}]
-    own, with_iou = (dataset(tmp_path / "a.jsonl", rows, task="refcoco", metric=metric) for metric in (None, "iou"))
-    assert [sample.prompt for sample in with_iou] == [sample.prompt for sample in own]
+    plain, with_iou = (dataset(tmp_path / "a.jsonl", rows, task="refcoco", metric=metric) for metric in (None, "iou"))
+    assert [sample.prompt for sample in with_iou] == [sample.prompt for sample in plain]
     assert [with_iou.task.metric(sample, "[0, 0, 500, 500]").score for sample in with_iou] == [1, 1]
 
 
@@ -84,10 +84,12 @@ def test_a_custom_task_reads_a_json_answer_as_text(tmp_path):
 
 def test_a_template_is_the_whole_prompt_and_a_table_then_needs_no_question(tmp_path, caplog):
     rows = [{"image": b64(), "field": "total", "answer": "3", "system": system} for system in ("", "Own.")]
-    common, own = dataset(tmp_path / "a.csv", rows, prompt_template='Read {field} as {"v": 1}.', system="Common.")
+    common, with_system = dataset(
+        tmp_path / "a.csv", rows, prompt_template='Read {field} as {"v": 1}.', system="Common."
+    )
     content = [{"type": "image", "image": png()}, {"type": "text", "text": 'Read total as {"v": 1}.'}]
     assert common.messages() == [{"role": "system", "content": "Common."}, {"role": "user", "content": content}]
-    assert own.messages()[0]["content"] == "Own." and "not used" not in caplog.text
+    assert with_system.messages()[0]["content"] == "Own." and "not used" not in caplog.text
 
 
 def test_a_template_keeps_a_tasks_options_and_the_media_that_it_finds(tmp_path):

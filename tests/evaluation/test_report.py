@@ -31,21 +31,21 @@ class Page(HTMLParser):
             self.elements[-1]["text"] += data
 
     def all(self, tag):
-        return [each for each in self.elements if each["tag"] == tag]
+        return [element for element in self.elements if element["tag"] == tag]
 
     def shown(self, *choices):
         """The ids of the questions that the style sheet leaves once these options are chosen."""
-        chosen = [each["id"] for each in self.all("option") if each["text"].split(" (")[0].strip() in choices]
+        chosen = [option["id"] for option in self.all("option") if option["text"].split(" (")[0].strip() in choices]
         rules = dict(re.findall(r"body:has\(#(\S+):checked\) article:not\(\.(\S+)\) { display: none }", self.source))
         assert len(chosen) == len(choices)
         return [
             mark["text"].split()[-1]
             for article, mark in zip(self.all("article"), self.all("mark"), strict=True)
-            if {rules[each] for each in chosen} <= set(article["class"].split())
+            if {rules[choice_id] for choice_id in chosen} <= set(article["class"].split())
         ]
 
     def shapes(self):
-        return [(each["class"], each["d"]) for each in self.all("path")]
+        return [(path["class"], path["d"]) for path in self.all("path")]
 
 
 def run_page(tmp_path, data, responses):
@@ -90,9 +90,9 @@ def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path, is_compari
     for kind in ("id", "label", "question", "response", "reasoning", "error"):
         assert f"{kind} {MARKUP}" in page.text
     assert not page.all("script") and "alert" not in page.all("style")[0]["text"]
-    addresses = [each[name] for each in page.elements for name in ("src", "href") if name in each]
+    addresses = [element[name] for element in page.elements for name in ("src", "href") if name in element]
     assert addresses and all(address.startswith("data:image/jpeg;base64,") for address in addresses)
-    assert any(each.get("content", "").startswith("default-src 'none'") for each in page.all("meta"))
+    assert any(meta.get("content", "").startswith("default-src 'none'") for meta in page.all("meta"))
 
 
 def test_true_and_predicted_boxes_are_drawn_for_both_runs(tmp_path):
@@ -124,7 +124,7 @@ def test_pictures_are_left_out_once_their_time_is_spent(tmp_path, monkeypatch, c
 def test_two_runs_stand_side_by_side_and_are_filtered_by_what_changed(tmp_path):
     a, b = ["A, says one", "B", "B", "A"], ["B, says the other", "A", "B", "A"]
     page = comparison_page(tmp_path, dataset(tmp_path / "pets.tsv", pets(4)), a, b)
-    assert [page.shown(each) for each in ("fixed", "broken", "both right", "both wrong")] == [[i] for i in "0123"]
+    assert [page.shown(outcome) for outcome in ("fixed", "broken", "both right", "both wrong")] == [[i] for i in "0123"]
     assert re.search(r"Which pet\?.*Run A.*says one.*Run B.*says the other", page.source.split("<article")[1], re.S)
 
 

@@ -18,7 +18,7 @@ def score(tmp_path):
 
 
 def answered(ids, responses="BAB"):
-    return [{"id": each, "response": response} for each, response in zip(ids, responses, strict=False)]
+    return [{"id": sample_id, "response": response} for sample_id, response in zip(ids, responses, strict=False)]
 
 
 def line_scores(tmp_path):

@@ -27,7 +27,7 @@ def test_failed_and_unparsed_answers_are_wrong_and_counted(tmp_path):
     assert scores == read_json(tmp_path / "run" / "scores.json")
     assert (scores["score"], scores["scored"]) == (33.3333, 6)
     assert [scores["counts"][name] for name in ("samples", "failed", "cut_off", "unparsed")] == [6, 1, 1, 2]
-    assert {name: each["score"] for name, each in scores["by"]["category"].items()} == {"even": 66.6667, "odd": 0}
+    assert {name: group["score"] for name, group in scores["by"]["category"].items()} == {"even": 66.6667, "odd": 0}
 
 
 def test_a_saved_errors_url_loses_its_secrets_in_the_results(tmp_path):
@@ -132,7 +132,7 @@ def test_a_run_of_format_version_1_is_scored_again_without_a_model(tmp_path, eva
     old = shutil.copytree(Path(__file__).parent / "version_1", tmp_path / "old")
     status, printed = evaluate("--data", old / "pets.jsonl", "--output", old, "--score-only", "--model", "/none")
     assert status == 0 and "choice: 33.33 of 100" in printed and "3 samples: 1 failed, 1 cut off, 1 unparsed" in printed
-    assert [(each["id"], each.get("response")) for each in predictions(old)] == [(0, "B"), (1, "Let me"), (2, None)]
+    assert [(line["id"], line.get("response")) for line in predictions(old)] == [(0, "B"), (1, "Let me"), (2, None)]
     assert read_json(old / "scores.json")["attempts"][0]["hosts"] == 1
 
 
@@ -167,7 +167,7 @@ def test_the_judge_reads_only_unparsed_answers_and_each_once(tmp_path, endpoint,
         scores = read_json(tmp_path / "run" / "scores.json")
         assert (scores["score"], scores["counts"]["judged"], scores["counts"]["unparsed"]) == (25, 1, 2)
     assert sorted(case["response"] for *_, case in endpoint.asked) == ["Hm", responses[1]]
-    assert {each[:3] for each in endpoint.asked} == {("/v1/chat/completions", "Bearer sesame", "reader")}
+    assert {request[:3] for request in endpoint.asked} == {("/v1/chat/completions", "Bearer sesame", "reader")}
     assert not any(b"sesame" in path.read_bytes() for path in (tmp_path / "run").rglob("*.json*"))
 
 

@@ -120,7 +120,7 @@ def test_a_schema_is_enforced(batch, photos, tmp_path):
     schema = {"type": "object", "properties": {"ok": {"const": 7}}, "required": ["ok"], "additionalProperties": False}
     (tmp_path / "schema.json").write_text(json.dumps(schema))
     assert batch(photos, "--prompt", COLOUR, "--schema", tmp_path / "schema.json")[0] == 0
-    assert [json.loads(each) for each in answers(tmp_path).values()] == [{"ok": 7}] * 2
+    assert [json.loads(answer) for answer in answers(tmp_path).values()] == [{"ok": 7}] * 2
 
 
 def test_the_summary_counts_loops(batch, photos, tmp_path):

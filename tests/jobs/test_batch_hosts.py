@@ -23,7 +23,7 @@ def write_mixed_files(folder, count):
         if number % 97 == 0:
             path.write_bytes(b"torn")
         elif path.suffix == ".mp4":
-            write_video(path, [np.asarray(each.draw().resize((128, 96))) for each in random_video(rng, 8)[0]], rate=8)
+            write_video(path, [np.asarray(scene.draw().resize((128, 96))) for scene in random_video(rng, 8)[0]], rate=8)
         else:
             first, second = (random_scene(rng).draw().reduce(2) for _ in range(2))
             first.save(path, **{"save_all": True, "append_images": [second]} if path.suffix in (".pdf", ".tif") else {})

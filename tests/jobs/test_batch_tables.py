@@ -74,7 +74,7 @@ def test_per_page_divides_each_rows_document(batch, tmp_path):
     table = write(tmp_path / "rows.jsonl", [{"id": 7, "pdf": "a.pdf"}, {"id": 8, "pdf": ["a.pdf", "a.pdf"]}])
     batch(table, "--prompt", COLOUR, "--per-page")
     first, second, refused = predictions(tmp_path / "run")
-    assert [(each["id"], each["page"], each["response"]) for each in (first, second)] == [
+    assert [(line["id"], line["page"], line["response"]) for line in (first, second)] == [
         (7, 1, "Red."),
         (7, 2, "Blue."),
     ]
@@ -98,7 +98,7 @@ def test_rows_draw_their_own_samples_unless_they_share_a_seed(batch, tmp_path):
 
 
 def test_an_id_that_comes_twice_stops_the_job_and_check_lists_it(batch, tmp_path):
-    table = write(tmp_path / "rows.csv", [{"id": 1, "prompt": "Hi", "top_p": each} for each in (1, 1, 1)])
+    table = write(tmp_path / "rows.csv", [{"id": 1, "prompt": "Hi", "top_p": top_p} for top_p in (1, 1, 1)])
     status, said = batch(table)
     assert status == 2 and "line 3: The id '1' is also at" in said and not (tmp_path / "run").exists()
     assert "2 of 3 samples cannot be read" in batch(table, "--check")[1]
@@ -119,7 +119,7 @@ def test_a_row_may_show_several_pictures_and_a_video_after_a_system_message(tmp_
     first, second, chat = questions(write(tmp_path / "rows.jsonl", rows), "Why?", "Common.")
     assert (first.images, first.videos) == (["a.png", "b.png", "c.png"], ["d.mp4"])
     assert (second.images, second.videos) == (["a.png"], ["b.MOV"])
-    assert [each.messages()[0]["content"] for each in (first, second, chat)] == ["Common.", "Own.", "Common."]
+    assert [question.messages()[0]["content"] for question in (first, second, chat)] == ["Common.", "Own.", "Common."]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_parquets_padding_does_not_reach_the_prompt(job, tmp_path, command):
 
 def test_check_finds_a_row_without_a_prompt(batch, tmp_path):
     save(tmp_path / "a.png", "red")
-    table = write(tmp_path / "rows.csv", [{"image": "a.png", "prompt": each} for each in ("Why?", "")])
+    table = write(tmp_path / "rows.csv", [{"image": "a.png", "prompt": text} for text in ("Why?", "")])
     assert "line 3: Its prompt is empty" in batch(table, "--check")[1]
     assert batch(table, "--check", "--prompt", "How?")[0] == 0
 

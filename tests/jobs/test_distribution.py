@@ -42,13 +42,13 @@ def simulate(work, ticks_per_step):
 @pytest.mark.parametrize("ticks_per_step", [[1], [1, 1], [3, 1, 7]])
 def test_each_sample_goes_to_exactly_one_replica(count, ticks_per_step):
     _, finished = simulate(samples(count), ticks_per_step)
-    assert sorted(number for own in finished for number in own) == list(range(count))
+    assert sorted(number for taken in finished for number in taken) == list(range(count))
 
 
 @pytest.mark.parametrize("ticks_per_step", [[1, 3], [3, 1], [1, 1, 1, 3]])
 def test_a_replica_at_a_third_of_the_speed_costs_under_15_percent(ticks_per_step):
     work = samples(300 * len(ticks_per_step))
-    ideal = simulate(work, [1])[0] / sum(1 / each for each in ticks_per_step)
+    ideal = simulate(work, [1])[0] / sum(1 / ticks for ticks in ticks_per_step)
     assert simulate(work, ticks_per_step)[0] < 1.15 * ideal
 
 
@@ -58,7 +58,7 @@ def test_a_small_job_is_spread_over_all_replicas():
 
 def test_samples_that_show_the_same_media_stay_together_up_to_a_limit():
     _, finished = simulate(samples(90, lambda number: f"video {number // 3}"), [1, 2])
-    first, second = ({number // 3 for number in own} for own in finished)
+    first, second = ({number // 3 for number in taken} for taken in finished)
     assert first and second and not first & second
     _, finished = simulate(samples(2 * LARGEST_GROUP, lambda number: "one video"), [1, 1])
     assert list(map(len, finished)) == [LARGEST_GROUP] * 2

@@ -42,7 +42,7 @@ def layout(monkeypatch):
     def find(mesh=None, gib=80, platform="gpu"):
         devices = [Device(index, index // 4, platform) for index in range(8)]
         needs = replicas.Needs(CONFIG, "auto", Limits(), 1024)
-        return [each.ids for each in replicas.replica_meshes(needs, devices, mesh, gib << 30)]
+        return [replica.ids for replica in replicas.replica_meshes(needs, devices, mesh, gib << 30)]
 
     return find
 

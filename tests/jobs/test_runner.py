@@ -32,7 +32,7 @@ def table(tmp_path):
 
 
 def assert_all_answered(tmp_path):
-    assert [line["response"] for line in predictions(tmp_path / "run")] == [f"{each.title()}." for each in COLOURS]
+    assert [line["response"] for line in predictions(tmp_path / "run")] == [f"{colour.title()}." for colour in COLOURS]
 
 
 @both_commands
@@ -130,7 +130,7 @@ def test_check_lists_each_faulty_row_without_a_model(job, table, tmp_path, comma
         assert fault.startswith(number) and cause in fault
 
 
-def test_a_run_with_a_wide_cache_is_not_continued_with_an_8bit_one(job, table):
+def test_a_run_with_an_unquantised_cache_is_not_continued_with_an_8bit_one(job, table):
     assert job("evaluate", table, *GREEDY, "--limit", 1)[0] == 0
     status, said = job("evaluate", table, *GREEDY, "--kv-cache-dtype", "int8")
     assert status == 2 and "kv_cache_dtype" in said

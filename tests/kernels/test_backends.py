@@ -244,10 +244,10 @@ def test_tpu_kernel_matches_xla(operation, example):
 @pytest.mark.parametrize(
     ("name", "tiling"),
     [
-        (name, each)
+        (name, tiling)
         for name in OTHER_TILINGS
         if name.startswith("tpu.") and "int4" not in name and "delta" not in name
-        for each in OTHER_TILINGS[name]
+        for tiling in OTHER_TILINGS[name]
     ],
     ids=str,
 )
@@ -262,7 +262,7 @@ def test_every_tpu_tiling_lowers_and_changes_the_kernel(name, tiling):
         }[name](),
     )
     with jax.sharding.use_abstract_mesh(stand_in_mesh("v6e", {}).abstract_mesh):
-        default, tuned = (jax.jit(partial(kernel, **each)).trace(*arguments) for each in ({}, tiling))
+        default, tuned = (jax.jit(partial(kernel, **options)).trace(*arguments) for options in ({}, tiling))
         assert "tpu_custom_call" in tuned.lower(lowering_platforms=("tpu",)).as_text()
     assert str(tuned.jaxpr) != str(default.jaxpr)
 

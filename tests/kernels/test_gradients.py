@@ -33,7 +33,7 @@ every_case = pytest.mark.parametrize("example", GRADIENT_CASES.values(), ids=GRA
 def assert_matches_xla(kernel, example):
     arguments = example(jnp.bfloat16)
     actual, expected = (
-        jax.device_get(jax.jit(each)(*arguments)) for each in (kernel, reference("attention_gradients"))
+        jax.device_get(jax.jit(function)(*arguments)) for function in (kernel, reference("attention_gradients"))
     )
     assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in arguments[:3]]
     assert relative_error(actual, expected) <= TOLERANCE["bfloat16"]
@@ -119,7 +119,7 @@ def test_the_tpus_kernels_lower(example):
 @pytest.mark.parametrize(
     ("example", "tiling"),
     [
-        *((each, {}) for each in GRADIENT_CASES.values()),
+        *((case, {}) for case in GRADIENT_CASES.values()),
         *((LONGEST, x) for x in gpu_tilings("attention_gradients")),
     ],
 )

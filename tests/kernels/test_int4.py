@@ -29,8 +29,8 @@ def decoded(values, scales, zero_points):
 
 def assert_follows_the_definition(function, operation, example, dtype, order):
     x, weight, *tiles = example(dtype, order="columns")
-    wide = decoded(*jax.device_get((weight.values, weight.scales, weight.zero_points)))
-    expected = definition(operation, x, wide, *tiles) if tiles else x.astype(np.float64) @ wide
+    unquantised = decoded(*jax.device_get((weight.values, weight.scales, weight.zero_points)))
+    expected = definition(operation, x, unquantised, *tiles) if tiles else x.astype(np.float64) @ unquantised
     arguments = example(dtype, order=order)
     actual = jax.jit(function if tiles else partial(function, dtype=dtype))(*arguments)
     assert_close(operation, arguments, np.asarray(actual), expected)

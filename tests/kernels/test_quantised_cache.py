@@ -65,10 +65,10 @@ def test_the_tpus_way_to_write_scales_gives_the_same_as_the_others():
 
 @pytest.mark.parametrize("dtype", [jnp.int8, FP8])
 def test_a_nan_is_not_rounded_to_a_number(dtype):
-    wide = np.ones((1, 2, 2, 16), np.float32)
-    wide[0, 1, 0, 3] = np.nan
-    stored = decoded(jax.jit(QuantisedPages.of, static_argnums=1)(wide, dtype))
-    assert np.array_equal(np.isnan(stored).any(-1), np.isnan(wide).any(-1))
+    unquantised = np.ones((1, 2, 2, 16), np.float32)
+    unquantised[0, 1, 0, 3] = np.nan
+    stored = decoded(jax.jit(QuantisedPages.of, static_argnums=1)(unquantised, dtype))
+    assert np.array_equal(np.isnan(stored).any(-1), np.isnan(unquantised).any(-1))
 
 
 def test_evening_out_the_keys_changes_no_score_and_removes_their_outliers():
@@ -77,7 +77,7 @@ def test_evening_out_the_keys_changes_no_score_and_removes_their_outliers():
     k_weight = np.array([1, 300, 0, -0.01, 1, 1, 1, 1] * 2, np.float32) * rng.uniform(0.5, 1, 16).astype(np.float32)
     angles = rng.uniform(0, 6, (6, 1, 1, 8)).astype(np.float32) * np.array([[-1], [1]], np.float32)
     uneven = NormRotary(rng.standard_normal(16, np.float32), k_weight, np.cos(angles), np.sin(angles), 1e-6)
-    (q1, k1), (q2, k2) = jax.device_get(jax.jit(lambda each: (each(q, k), each.with_even_keys()(q, k)))(uneven))
+    (q1, k1), (q2, k2) = jax.device_get(jax.jit(lambda norm: (norm(q, k), norm.with_even_keys()(q, k)))(uneven))
     np.testing.assert_allclose(q1[:, 0] @ k1[:, 0].T, q2[:, 0] @ k2[:, 0].T, rtol=1e-5)
     assert np.abs(k2).max() < 8 and np.abs(k1).max() > 100
 

@@ -70,12 +70,12 @@ def test_eight_bit_weights_stay_near_bfloat16_on_real_text(trained):
             jax.jit(modules.apply)({"params": params}, Inputs.pack(modules.config.vision, prompts))
         )
 
-    wide = logprobs("bfloat16", "none")
+    unquantised = logprobs("bfloat16", "none")
     for dtype, quantize in (("float32", "none"), ("bfloat16", "int8"), ("bfloat16", "fp8")):
         other = logprobs(dtype, quantize)
         divergence, agreement = (
-            (np.exp(wide) * (wide - other)).sum(1).mean(),
-            (wide.argmax(1) == other.argmax(1)).mean(),
+            (np.exp(unquantised) * (unquantised - other)).sum(1).mean(),
+            (unquantised.argmax(1) == other.argmax(1)).mean(),
         )
         print(f"{dtype}, --quantize {quantize}: KL {divergence:.4f}, top-1 agreement {agreement:.1%}")
         assert divergence < 0.05
@@ -125,6 +125,6 @@ def test_the_2b_shape_matches_transformers_and_bfloat16_is_about_as_near(shared,
     )
     prompt = model.processor.from_token_ids(ours["prompt_token_ids"] + ours["token_ids"], **{f"{kind}s": [path]})
     rounded = model.generate(prompt, max_new_tokens=1, prompt_logprobs=True).prompt_logprobs[-count:]
-    our_distance, their_distance = (np.sqrt(np.mean((each - exact) ** 2)) for each in (rounded, theirs))
+    our_distance, their_distance = (np.sqrt(np.mean((approximate - exact) ** 2)) for approximate in (rounded, theirs))
     print(f"{name}: bfloat16 lies {our_distance:.3g} from float32, and transformers' {their_distance:.3g}")
     assert our_distance <= 1.5 * their_distance

@@ -29,7 +29,7 @@ def test_a_model_that_does_not_fit_is_told_the_smallest_slice_that_would(plan):
 )
 def test_four_bits_fit_where_sixteen_do_not(plan, size, topology, context):
     flags = "--model", size, "--topology", topology, "--max-model-len", context, "--json"
-    assert [plan(*flags, "--quantize", each)["fits"] for each in ("int4", "none")] == [True, False]
+    assert [plan(*flags, "--quantize", quantize)["fits"] for quantize in ("int4", "none")] == [True, False]
 
 
 def test_a_context_that_the_cache_cannot_hold_does_not_fit(plan):

@@ -18,7 +18,7 @@ def plan_job(plan, checkpoint, tmp_path):
     """Plans a file of these chats."""
 
     def run(chats, *flags, topology="v5e-4"):
-        (data := tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
+        (data := tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
         return plan("--model", checkpoint(), "--topology", topology, "--data", data, *flags)
 
     return run

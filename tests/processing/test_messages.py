@@ -13,7 +13,9 @@ from tests.processing.samples import TOOL_CHAT, TOOLS, encoded, image, noise, sh
 from tests.tokenizer import TOKEN_IDS
 
 MARKERS = SPECIAL_TOKENS + ADDED_TOKENS
-TURN_AND_MEDIA = [each for each in MARKERS if re.search("im_|endoftext|vision|image|video", each) and "fim" not in each]
+TURN_AND_MEDIA = [
+    marker for marker in MARKERS if re.search("im_|endoftext|vision|image|video", marker) and "fim" not in marker
+]
 PICTURE = encoded(noise(64, 64))
 
 
@@ -53,7 +55,7 @@ def test_a_typed_marker_of_a_turn_or_of_media_stays_text(processor, marker):
     assert shown(processor, prompt(marker)) == shown(processor, prompt("harmless")).replace("harmless", marker)
 
 
-@pytest.mark.parametrize("marker", [each for each in MARKERS if each not in TURN_AND_MEDIA])
+@pytest.mark.parametrize("marker", [marker for marker in MARKERS if marker not in TURN_AND_MEDIA])
 def test_any_other_marker_is_a_token_except_in_a_tools_result(processor, marker):
     typed = processor([{"role": "system", "content": marker}, user(f"a{marker}b")])
     assert typed.token_ids.tolist() == processor.tokenizer.encode(shown(processor, typed))
@@ -88,7 +90,7 @@ def test_vocab_and_merges_give_the_ids_of_tokenizer_json(processor, tmp_path, ad
     with pytest.raises(CheckpointError, match="does not list its added tokens"):
         Processor.from_folder(tmp_path)
     if added == "added_tokens.json":
-        listed = {each["content"]: each["id"] for each in tokens}
+        listed = {token["content"]: token["id"] for token in tokens}
     else:
         listed = json.loads((tmp_path / added).read_text()) | {"added_tokens_decoder": {x["id"]: x for x in tokens}}
     (tmp_path / added).write_text(json.dumps(listed))

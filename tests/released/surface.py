@@ -11,13 +11,17 @@ from flax import linen as nn
 def describe_signature(function, without=()):
     """Returns the parameters as Python spells them, such as `["question", "*", "images=()", "**sampling"]`."""
     spelt = []
-    for each in inspect.signature(function).parameters.values():
-        if each.name in without:
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.name in without:
             continue
-        if each.kind == each.KEYWORD_ONLY and not any(text.startswith("*") for text in spelt):
+        if parameter.kind == parameter.KEYWORD_ONLY and not any(text.startswith("*") for text in spelt):
             spelt.append("*")
-        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
-        spelt.append(stars + each.name + ("" if each.default is each.empty else f"={_describe_default(each.default)}"))
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        spelt.append(
+            stars
+            + parameter.name
+            + ("" if parameter.default is parameter.empty else f"={_describe_default(parameter.default)}")
+        )
     return spelt
 
 
@@ -61,7 +65,7 @@ def describe_object(value, instance=None):
         return {}
     inherited = {name for base in value.__mro__ if not base.__module__.startswith("qwen3vl_jax") for name in vars(base)}
     flax_fields = ("parent", "name") if issubclass(value, nn.Module) else ()
-    fields = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     members = {"()": describe_signature(value, flax_fields)}
     for name in sorted({*dir(instance or value), *fields} - inherited - set(flax_fields)):
         if not name.startswith("_") or name == "__call__":
@@ -81,24 +85,24 @@ def object_breaks(released, today):
 def describe_command(command):
     """Describes each spelling of each flag of a typer command. A positional argument's key is its position."""
     described, position, annotations = {}, 0, typing.get_type_hints(command.callback)
-    for each in command.params:
+    for flag in command.params:
         # Older releases of typer keep a flag's range in its `type`.
-        bounds, annotation = getattr(each, "type", each), str(annotations[each.name])
+        bounds, annotation = getattr(flag, "type", flag), str(annotations[flag.name])
         # A flag that may now be repeated has its default in a sequence.
-        default = each.default[0] if each.multiple and each.default else each.default
+        default = flag.default[0] if flag.multiple and flag.default else flag.default
         facts = {
             "type": next((name for name in ("bool", "float", "int") if name in annotation), "text"),
-            "required": each.required,
+            "required": flag.required,
             "default": default if isinstance(default, int | float | str) else None,
-            "repeats": each.multiple,
-            "envvar": each.envvar,
+            "repeats": flag.multiple,
+            "envvar": flag.envvar,
             "min": getattr(bounds, "min", None),
             "max": getattr(bounds, "max", None),
         }
         facts = {name: value for name, value in facts.items() if value is not None and value is not False}
-        is_argument = each.param_type_name == "argument"
+        is_argument = flag.param_type_name == "argument"
         position += is_argument
-        described |= dict.fromkeys([f"argument {position}"] if is_argument else each.opts + each.secondary_opts, facts)
+        described |= dict.fromkeys([f"argument {position}"] if is_argument else flag.opts + flag.secondary_opts, facts)
     return described
 
 

@@ -136,7 +136,7 @@ def test_finetune_prints_the_released_json_and_its_run_exports(release, qwen3vl,
 
 def test_plan_prints_the_released_json(release, qwen3vl):
     plans = [qwen3vl("plan", "--model", size, "--topology=v6e-4", "--json") for size in ("2B", "235B-A22B")]
-    assert [json.loads(each)["fits"] for each in plans] == [True, False]
+    assert [json.loads(plan)["fits"] for plan in plans] == [True, False]
     release.assert_keeps_keys("plan --json", list(map(json.loads, plans)))
 
 

@@ -53,13 +53,13 @@ def test_the_methods_give_the_releases_numbers(release, forward):
 def test_declared_params_keep_their_names_shapes_and_axes(release, weights):
     config, params = weights
     declared = traverse_util.flatten_dict(declared_params(config=config), sep="/")
-    assert all(isinstance(each, nn.Partitioned) for each in declared.values())
-    assert {name: each.value.shape for name, each in declared.items()} == {
-        name: each.shape for name, each in traverse_util.flatten_dict(params, sep="/").items()
+    assert all(isinstance(box, nn.Partitioned) for box in declared.values())
+    assert {name: box.value.shape for name, box in declared.items()} == {
+        name: array.shape for name, array in traverse_util.flatten_dict(params, sep="/").items()
     }
     # Later layers repeat the first.
-    first = {name: each for name, each in declared.items() if not any(f"_{index}/" in name for index in (1, 2, 3))}
-    today = {name: [list(each.value.shape), list(each.names)] for name, each in first.items()}
+    first = {name: box for name, box in declared.items() if not any(f"_{index}/" in name for index in (1, 2, 3))}
+    today = {name: [list(box.value.shape), list(box.names)] for name, box in first.items()}
     assert today == release.value("declared_params", lambda: today)
 
 
@@ -101,7 +101,7 @@ def test_a_gradient_with_remat_is_the_releases(release, weights, inputs):
 
     gradient = jax.device_get(jax.jit(jax.grad(loss))(params))
     parts = gradient["visual"]["blocks_0"], gradient["language_model"]["layers_0"], gradient["lm_head"]
-    norms = np.array([np.linalg.norm(each) for each in jax.tree.leaves(parts)])
+    norms = np.array([np.linalg.norm(leaf) for leaf in jax.tree.leaves(parts)])
     release.assert_same_numbers("Qwen3VL: gradient norms with remat", norms / norms.max())
 
 

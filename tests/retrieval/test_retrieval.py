@@ -141,8 +141,8 @@ def test_the_rerank_route_gives_the_same_scores_in_falling_order(reranker):
             "instruction": "Find",
         }
         results = (await client.post("/v1/rerank", json=body)).json()["results"]
-        assert [each["index"] for each in results] == np.argsort(-expected).tolist()
-        assert [each["relevance_score"] for each in results] == pytest.approx(np.sort(expected)[::-1], abs=1e-5)
+        assert [result["index"] for result in results] == np.argsort(-expected).tolist()
+        assert [result["relevance_score"] for result in results] == pytest.approx(np.sort(expected)[::-1], abs=1e-5)
 
     in_process(scenario)
 
@@ -246,7 +246,7 @@ def test_results_are_those_of_qwens_procedure(folders, tmp_path, monkeypatch):
             return model.model(**processor(text=[text], return_tensors="pt", **keywords)).last_hidden_state[0, -1]
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(folders[1], dtype="float32")
-    embedder, reranker = (load(each, **SMALL_ENGINE) for each in folders)
+    embedder, reranker = (load(folder, **SMALL_ENGINE) for folder in folders)
     yes, no = map(reranker.processor.tokenizer.token_id, ("yes", "no"))
     head = {"type": "text", "text": f"<Instruct>: {RERANKING_INSTRUCTION}<Query>:Which?\n<Document>:"}
     for item, parts in cases:

@@ -27,7 +27,7 @@ def double(x):
 compiler.backend_compile_and_load = counting
 jax.config.update("jax_compilation_cache_dir", cache)
 join_hosts(coordinator, int(count), int(index))
-own = make_mesh({"data": 1, "expert": 1, "tensor": 1}, jax.local_devices())
+local = make_mesh({"data": 1, "expert": 1, "tensor": 1}, jax.local_devices())
 both = make_mesh({"data": 1, "expert": 1, "tensor": 2})
 if work == "arithmetic":
     results = [int(jax.jit(double)(np.int32(21))), *min_across_hosts(both, [7 - int(index)])]
@@ -37,7 +37,7 @@ else:
 
     limits = {"dtype": "float32", "prefill_chunk": 16, "max_num_seqs": 1, "max_model_len": 256}
     results = []
-    for mesh in (own, both):
+    for mesh in (local, both):
         model = load(work, mesh=mesh, **limits)
         completion = model.generate("What?", images=[picture(0, 64, 64)], max_new_tokens=4, temperature=0)
         results.append(completion.token_ids)

@@ -24,8 +24,8 @@ OWN, SHARED = "jit_double", "jit__lambda"
 def start(caches, work="arithmetic", **variables):
     """Returns each host's results, the names of what each compiled, and all that they printed."""
     printed = run_hosts(Path(__file__).with_name("counting_host.py"), *([c, work] for c in caches), variables=variables)
-    reports = [json.loads(re.search("REPORT (.*)", each)[1]) for each in printed]
-    return [each["results"] for each in reports], [each["compiled"] for each in reports], "".join(printed)
+    reports = [json.loads(re.search("REPORT (.*)", output)[1]) for output in printed]
+    return [report["results"] for report in reports], [report["compiled"] for report in reports], "".join(printed)
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +47,9 @@ def entry(disk, name):
 
 @pytest.mark.slow
 def test_damaged_entries_are_replaced_and_hosts_load_a_shared_program_only_from_one_build(filled, disks):
-    own, shared = entry(disks[0], OWN), entry(disks[1], SHARED)
+    local, shared = entry(disks[0], OWN), entry(disks[1], SHARED)
     # A whole entry under another's name, and one that is half written.
-    own.write_bytes(entry(disks[0], SHARED).read_bytes())
+    local.write_bytes(entry(disks[0], SHARED).read_bytes())
     shared.write_bytes(shared.read_bytes()[:200])
     results, compiled, printed = start(disks)
     assert (results, compiled) == ([ARITHMETIC] * 2, [[SHARED, OWN], [SHARED]]) and "is damaged" in printed
@@ -70,7 +70,7 @@ def test_a_warm_start_compiles_nothing_for_a_replica_or_for_a_model_over_both_ho
     config = tiny_config(text={"num_hidden_layers": 1}, vision={"depth": 1, "deepstack_visual_indexes": [0]})
     model, caches = write_checkpoint(tmp_path / "model", config), [tmp_path / "0", tmp_path / "1"]
     cold, compiled, _ = start(caches, model)
-    assert all(each.count("jit_decode") == 2 for each in compiled)
+    assert all(names.count("jit_decode") == 2 for names in compiled)
     assert cold == [[cold[0][0]] * 2] * 2
     assert start(caches, model)[:2] == (cold, [[], []])
 

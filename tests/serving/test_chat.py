@@ -82,7 +82,7 @@ def test_responses_fit_the_clients_types_strictly(server):
     *events, done, end = response.text.split("\n\n")
     assert (response.headers["content-type"], done, end) == ("text/event-stream", "data: [DONE]", "")
     *chunks, last = (
-        ChatCompletionChunk.model_validate_json(each.removeprefix("data: "), strict=True) for each in events
+        ChatCompletionChunk.model_validate_json(event.removeprefix("data: "), strict=True) for event in events
     )
     assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
     assert (last.choices, last.usage.prompt_tokens) == ([], whole.usage.prompt_tokens)
@@ -99,7 +99,11 @@ def test_a_stream_has_the_prompts_ids_first_and_the_replys_after(server):
     assert (first.role, first.completion_token_ids) == ("assistant", None)
     assert first.prompt_token_ids == whole.choices[0].message.prompt_token_ids == whole.prompt_token_ids
     assert all(delta.prompt_token_ids is None for delta in rest)
-    assert [each for delta in rest for each in delta.completion_token_ids] == ids(whole) == whole.choices[0].token_ids
+    assert (
+        [token_id for delta in rest for token_id in delta.completion_token_ids]
+        == ids(whole)
+        == whole.choices[0].token_ids
+    )
     assert "".join(delta.content for delta in rest) == whole.choices[0].message.content
 
 

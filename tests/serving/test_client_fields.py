@@ -78,10 +78,10 @@ def test_structured_outputs_are_enforced_on_both_routes(server, given, pattern):
     "fields",
     [
         *(
-            {"structured_outputs": each}
-            for each in ({}, {"regex": "("}, {"grammar": "::="}, {"regex": "a", "choice": ["a"]})
+            {"structured_outputs": constraint}
+            for constraint in ({}, {"regex": "("}, {"grammar": "::="}, {"regex": "a", "choice": ["a"]})
         ),
-        *({"logit_bias": each} for each in ({"a": 1}, {"1": 101}, {"320": 1})),
+        *({"logit_bias": bias} for bias in ({"a": 1}, {"1": 101}, {"320": 1})),
         *({"min_p": 2}, {"bad_words": [" "]}, {"stop_token_ids": [-1]}, {"reasoning_effort": "some"}),
         {"continue_final_message": True, "add_generation_prompt": True},
         {"media_io_kwargs": {"video": {"backend": "other"}}},
@@ -167,9 +167,9 @@ def test_samples_of_a_scored_prompt_share_one_scoring(server):
     before = server.wait_until_idle()["prefix_cache_hit_tokens_total"]
     scored = server.complete(list(range(1, 200)), n=3, **fields).choices
     assert server.wait_until_idle()["prefix_cache_hit_tokens_total"] - before == 2 * 192
-    assert len({tuple(each.logprobs.token_logprobs[:199]) for each in scored}) == 1
+    assert len({tuple(choice.logprobs.token_logprobs[:199]) for choice in scored}) == 1
     plain = server.complete(list(range(1, 200)), n=3, **fields | {"logprobs": None}).choices
-    assert [each.text for each in scored] == [each.text for each in plain]
+    assert [choice.text for choice in scored] == [choice.text for choice in plain]
 
 
 def test_a_response_is_the_chats_answer_whole_and_streamed(server):
@@ -183,10 +183,10 @@ def test_a_response_is_the_chats_answer_whole_and_streamed(server):
     whole = server.client.responses.create(**request)
     with server.client.responses.stream(**request) as stream:
         events = list(stream)
-    streamed = "".join(each.delta for each in events if each.type == "response.output_text.delta")
+    streamed = "".join(event.delta for event in events if event.type == "response.output_text.delta")
     assert whole.output_text == streamed == events[-1].response.output_text == chat.choices[0].message.content
     assert (whole.status, whole.usage.input_tokens) == ("incomplete", chat.usage.prompt_tokens)
-    assert [each.sequence_number for each in events] == list(range(len(events)))
+    assert [event.sequence_number for event in events] == list(range(len(events)))
     openai.types.responses.Response.model_validate(whole.model_dump())
 
 

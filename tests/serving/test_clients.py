@@ -58,7 +58,7 @@ def test_guidellm_gets_every_completion_at_the_length_that_it_asks_for(client, t
     client("guidellm")
     (benchmark,) = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
     assert benchmark["requests"]["errored"] == []
-    assert [each["output_metrics"]["text_tokens"] for each in benchmark["requests"]["successful"]] == [16] * 8
+    assert [request["output_metrics"]["text_tokens"] for request in benchmark["requests"]["successful"]] == [16] * 8
 
 
 def test_lmms_eval_gets_the_right_answers(client, tmp_path):

@@ -57,7 +57,7 @@ def test_a_stream_equals_the_whole(server):
     *chunks, last = server.complete("Hello", stream=True, stream_options={"include_usage": True}, **fields)
     pieces = [chunk.choices[0] for chunk in chunks]
     assert "".join(piece.text for piece in pieces) == whole.text
-    assert [each for piece in pieces for each in piece.completion_token_ids] == whole.completion_token_ids
+    assert [token_id for piece in pieces for token_id in piece.completion_token_ids] == whole.completion_token_ids
     assert [piece.prompt_token_ids for piece in pieces] == [whole.prompt_token_ids] + [None] * 15
     assert [piece.finish_reason for piece in pieces] == [None] * 15 + ["length"]
     assert last.usage.completion_tokens == 16

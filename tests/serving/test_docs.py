@@ -28,7 +28,7 @@ def test_the_commands_load_their_replicas_on_devices_of_their_own(checkpoint, mo
     devices = []
 
     def load_only(settings, load, tell):
-        devices.append([[device.id for device in each.engine.steps.mesh.local_devices] for each in load()])
+        devices.append([[device.id for device in replica.engine.steps.mesh.local_devices] for replica in load()])
         return True
 
     monkeypatch.setattr("qwen3vl_jax.serving.server.run", load_only)

@@ -44,10 +44,10 @@ def test_slow_downloads_block_nobody(server, host):
         slow = [pool.submit(ask, "/slow") for _ in range(48)]
         wait_for(lambda: len(host.seen) == 48)
         answer = ask("/picture.png")
-        waiting = sum(not each.done() for each in slow)
+        waiting = sum(not future.done() for future in slow)
         host.release.set()
     assert waiting == 48
-    assert all(each.result() == answer for each in slow)
+    assert all(future.result() == answer for future in slow)
 
 
 def test_a_client_that_leaves_ends_its_download(server, host):

@@ -166,7 +166,7 @@ def test_accepted_drafts_are_streamed_with_their_logprobs_and_show_in_the_metric
         service.start([model])
         body = {"prompt": [5, 6], "max_tokens": 30, "logprobs": 1, "stream": True, **settings}
         events = (await client.post("/v1/completions", json=body)).text.split("data: ")[1:-1]
-        logprobs = [x for each in events for x in json.loads(each)["choices"][0]["logprobs"]["token_logprobs"]]
+        logprobs = [x for event in events for x in json.loads(event)["choices"][0]["logprobs"]["token_logprobs"]]
         np.testing.assert_allclose(logprobs, expected.logprobs, rtol=0, atol=1e-4)
         metrics = (await client.get("/metrics")).text
         for name in ("draft_tokens", "accepted_tokens"):

@@ -44,9 +44,9 @@ def test_a_request_goes_to_the_least_loaded_and_the_weight_routes_reach_all(repl
 
         assert (await client.get("/clear_load_weight")).is_success
         assert (await endless).json()["error"]["code"] == "weights_cleared"
-        assert [each.engine.released for each in replicas] == [True, True]
+        assert [replica.engine.released for replica in replicas] == [True, True]
         assert (await client.get("/update_model_weight")).is_success
-        assert [each.engine.released for each in replicas] == [False, False]
+        assert [replica.engine.released for replica in replicas] == [False, False]
         assert (await ask(client, SHORT)).json()["choices"] == first
 
     serve(scenario)

@@ -75,8 +75,8 @@ def test_quick_work_passes_endless_work_which_ends_once_it_is_abandoned(monkeypa
         slow = [asyncio.create_task(shared.run(endless)) for _ in range(40)]
         await asyncio.sleep(0.3)
         assert await asyncio.wait_for(shared.run(int, "7"), 60) == 7
-        for each in slow:
-            each.cancel()
+        for future in slow:
+            future.cancel()
 
     asyncio.run(scenario())
     assert ended.acquire(timeout=60)

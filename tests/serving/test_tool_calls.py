@@ -102,7 +102,8 @@ def test_a_call_that_ends_unclosed_reasoning_is_a_call_and_any_other_is_a_draft(
     stream, generation = CompletionStream(tokenizer, tokenizer.encode("<think>\n")), Generation([], token_ids=ids)
     choice = ChatChoice(ChatBody(tools=[{}]), tokenizer)
     tokens = [
-        Token(0, generation, i, *stream.push(each), reason if i == len(ids) - 1 else None) for i, each in enumerate(ids)
+        Token(0, generation, i, *stream.push(token_id), reason if i == len(ids) - 1 else None)
+        for i, token_id in enumerate(ids)
     ]
     message = choice.join([piece for token in tokens for piece in choice.pieces(token)])["message"]
     assert message["reasoning_content"] == reasoning

@@ -38,7 +38,7 @@ def answers(http, count):
         return (
             answer["data"][0]["embedding"]
             if "data" in answer
-            else [x for each in answer["choices"] for x in each["token_ids"]]
+            else [x for choice in answer["choices"] for x in choice["token_ids"]]
         )
 
     with ThreadPoolExecutor(8) as clients:

@@ -30,7 +30,7 @@ def said(speaker, value, **more):
 
 
 def chat(*contents, **more):
-    return {"messages": [turn(("user", "assistant")[i % 2], each) for i, each in enumerate(contents)], **more}
+    return {"messages": [turn(("user", "assistant")[i % 2], content) for i, content in enumerate(contents)], **more}
 
 
 @pytest.fixture
@@ -47,11 +47,11 @@ def read(checkpoint, tmp_path):
         decode = processor.tokenizer.decode
         return [
             (
-                decode(each.prompt.token_ids, False),
-                decode(each.prompt.token_ids[each.is_target], False),
-                [item.key for item in each.prompt.media],
+                decode(example.prompt.token_ids, False),
+                decode(example.prompt.token_ids[example.is_target], False),
+                [item.key for item in example.prompt.media],
             )
-            for each in Conversations(str(path), processor, None, 1024).examples(0)
+            for example in Conversations(str(path), processor, None, 1024).examples(0)
         ]
 
     return read

@@ -86,7 +86,7 @@ def test_a_lora_made_by_peft_gives_the_same_log_probabilities_here(checkpoint, t
     if rows := settings.pop("rows", None):
         base.resize_token_embeddings(rows)
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=5, **settings))
-    for weight in (each for each in model.parameters() if each.requires_grad):
+    for weight in (tensor for tensor in model.parameters() if tensor.requires_grad):
         weight.data += 0.05 * torch.randn_like(weight)
     model.save_pretrained(tmp_path, save_embedding_layers=bool(rows) or "auto")
     expected = their_logprobs(model, checkpoint(variant))

@@ -36,7 +36,7 @@ def unbroken(checkpoint, tmp_path_factory):
 
 def test_the_export_has_learnt_its_answers_and_left_the_frozen_part_alone(checkpoint, unbroken):
     _, folder = unbroken
-    before, after = (load_file(each / "model.safetensors") for each in (checkpoint(), folder / "tuned"))
+    before, after = (load_file(model_folder / "model.safetensors") for model_folder in (checkpoint(), folder / "tuned"))
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert {"model.visual.merger.linear_fc1.weight", "model.language_model.layers.3.mlp.up_proj.weight"} <= changed
     assert not any(".blocks." in name or "norm" in name for name in changed)
@@ -207,7 +207,7 @@ def test_an_export_in_many_pieces_is_the_same_and_reads_the_base_once(checkpoint
     monkeypatch.setattr("qwen3vl_jax.checkpoint.stored.StoredWeights.fingerprint", lambda _: fingerprint)
     monkeypatch.setattr("qwen3vl_jax.checkpoint.stored.PIECE_BYTES", 2**12)
     assert command("export", folder / "run", tmp_path) == 0
-    whole, pieced = (load_file(each / "model.safetensors") for each in (folder / "tuned", tmp_path))
+    whole, pieced = (load_file(model_folder / "model.safetensors") for model_folder in (folder / "tuned", tmp_path))
     assert len(sizes) > 2 * len(whole)
     assert sum(sizes) == sum(tensor.size for tensor in whole.values())
     for name in whole:
@@ -217,7 +217,7 @@ def test_an_export_in_many_pieces_is_the_same_and_reads_the_base_once(checkpoint
 @pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "message"), [("data=2", "Not all hosts see"), ("data=1", "leaves some of the hosts")])
 def test_hosts_that_share_no_output_or_no_mesh_are_refused_before_training(unbroken, tmp_path, mesh, message):
-    hosts = start_hosts("finetune.py", *([*unbroken[0], "--mesh", mesh, "--output", tmp_path / own] for own in "ab"))
+    hosts = start_hosts("finetune.py", *([*unbroken[0], "--mesh", mesh, "--output", tmp_path / name] for name in "ab"))
     for host in hosts:
         assert message in host.communicate(timeout=600)[0]
         assert host.returncode == 2
@@ -239,9 +239,9 @@ def test_sigterm_on_one_host_makes_all_save_and_end_and_all_leave_out_a_row_that
     finally:
         for host in hosts:
             host.kill()
-    assert [(each["loss"], each["rows_left_out"]) for each in first] == [(first[0]["loss"], 1)] * 2
+    assert [(line["loss"], line["rows_left_out"]) for line in first] == [(first[0]["loss"], 1)] * 2
     assert [host.returncode for host in hosts] == [130, 130], printed
-    (step,) = {re.search(r"Stopped after step (\d+)", each)[1] for each in printed}
+    (step,) = {re.search(r"Stopped after step (\d+)", output)[1] for output in printed}
     assert (tmp_path / "run/checkpoints" / step).is_dir()
 
 
@@ -252,7 +252,7 @@ def test_two_hosts_save_the_best_and_the_latest_checkpoint_at_once_though_one_ha
     printed = run_hosts(Path(__file__).with_name("slow_disk.py"), flags, flags)
     assert printed[1].count("The disk is slow.") == 4
     for name in ("best", "checkpoints"):
-        assert [each.name for each in (tmp_path / "run" / name).iterdir()] == ["2"]
+        assert [path.name for path in (tmp_path / "run" / name).iterdir()] == ["2"]
 
 
 @pytest.mark.slow

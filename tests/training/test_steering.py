@@ -23,7 +23,7 @@ def write(path, *rows):
 
 @pytest.fixture
 def finetune(checkpoint, tmp_path):
-    data = write(tmp_path / "rows.json", *({"instruction": each, "output": "No."} for each in ("Hello", "What?")))
+    data = write(tmp_path / "rows.json", *({"instruction": text, "output": "No."} for text in ("Hello", "What?")))
     flags = ["finetune", "--model", checkpoint(), "--data", data, "--output", tmp_path / "run", *LORA]
 
     def run(*more):
@@ -67,7 +67,7 @@ def test_a_run_keeps_its_history_and_its_best_checkpoint_and_can_be_extended(fin
     validation = write(tmp_path / "validation.json", {"instruction": "Hello", "output": "No!?"})
     flags = ["--eval-data", validation, "--save-every", 3, "--learning-rate", 0.02]
     assert finetune(*flags, "--steps", 18) == 0
-    losses = {each["step"]: each["held_out_loss"] for each in history(tmp_path) if each["held_out_loss"]}
+    losses = {line["step"]: line["held_out_loss"] for line in history(tmp_path) if line["held_out_loss"]}
     best = min(losses, key=losses.get)
     assert list(losses) == list(range(0, 19, 3))
     assert 0 < best == saved_step(tmp_path / "run/best") < saved_step(tmp_path / "run") == 18
@@ -77,8 +77,8 @@ def test_a_run_keeps_its_history_and_its_best_checkpoint_and_can_be_extended(fin
     assert len({(tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("best", "latest")}) == 2
 
     assert finetune(*flags, "--steps", 24, "--learning-rate", 0.003, "--warmup", 0.34) == 0
-    assert [each["step"] for each in history(tmp_path)] == list(range(25))
-    rates = [each["learning_rate"] for each in history(tmp_path)[19:]]
+    assert [line["step"] for line in history(tmp_path)] == list(range(25))
+    rates = [line["learning_rate"] for line in history(tmp_path)[19:]]
     assert rates[:3] == pytest.approx([0.001, 0.002, 0.003])
     assert rates[-1] < 0.001
     assert saved_step(tmp_path / "run/best") == best
@@ -92,7 +92,7 @@ def test_tensorboard_reads_the_events(finetune, tmp_path):
 
     assert finetune("--steps", 2) == finetune("--steps", 3) == 0
     events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("loss")
-    assert [(each.step, each.value) for each in events] == [
+    assert [(event.step, event.value) for event in events] == [
         (x["step"], pytest.approx(x["loss"])) for x in history(tmp_path)
     ]
 
@@ -111,9 +111,9 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(finetune, 
 
 @pytest.mark.slow
 def test_preferences_are_trained_with_dpo(finetune, tmp_path):
-    pairs = [{"prompt": each, "chosen": "No.", "rejected": "A wall."} for each in ("Hello", "What?")]
+    pairs = [{"prompt": text, "chosen": "No.", "rejected": "A wall."} for text in ("Hello", "What?")]
     assert finetune("--data", write(tmp_path / "pairs.json", *pairs), "--steps", 6, "--learning-rate", 0.01) == 0
-    first, *_, last = (each["loss"] for each in history(tmp_path))
+    first, *_, last = (line["loss"] for line in history(tmp_path))
     assert first == pytest.approx(np.log(2))
     assert last < 0.3
 

@@ -90,15 +90,17 @@ def test_loss_and_gradients_are_pytorchs(checkpoint, trainer, examples, variant,
         total += (
             model(**inputs, labels=labels).loss
             * example.is_target.sum()
-            / sum(each.is_target.sum() for each in examples)
+            / sum(example.is_target.sum() for example in examples)
         )
     total.backward()
     ours = trainer(variant, mesh)
     loss, gradient = jax.device_get(ours.loss_and_gradient(examples))
     assert loss == pytest.approx(total.item(), abs=1e-4)
-    for each, index in stack_indexes(ours.layout.config).items():
-        expected, key = model.get_parameter(each.hf_name).grad.numpy(), ours.layout.key_of(each)
-        assert_near(gradient[key][index], expected.mT if "experts" in each.axes else expected.reshape(each.shape), key)
+    for parameter, index in stack_indexes(ours.layout.config).items():
+        expected, key = model.get_parameter(parameter.hf_name).grad.numpy(), ours.layout.key_of(parameter)
+        assert_near(
+            gradient[key][index], expected.mT if "experts" in parameter.axes else expected.reshape(parameter.shape), key
+        )
 
 
 def test_a_users_loss_gets_each_examples_log_probabilities_and_gives_its_own_gradient(trainer, examples):

@@ -27,7 +27,7 @@ def test_each_matmul_uses_weights_that_are_within_half_a_step(dtype, blocks, ste
     weight[:, 2] = 0
     made = Quantised.of(weight, dtype, blocks)
     decoded = np.asarray(made.astype(np.float32))
-    error, largest = (np.abs(each).reshape(blocks, -1, 5).max(1) for each in (decoded - weight, weight))
+    error, largest = (np.abs(array).reshape(blocks, -1, 5).max(1) for array in (decoded - weight, weight))
     assert (error <= 1.001 * step * largest).all()
     for matmul in (reference("quantised_matmul"), cpu_kernel("quantised_matmul")):
         assert relative_error(matmul(jnp.asarray(x), made, jnp.float32), x @ decoded) < 1e-5
@@ -37,25 +37,27 @@ def test_each_matmul_uses_weights_that_are_within_half_a_step(dtype, blocks, ste
     ("moe", "settings"),
     [(False, {"mesh": "tensor=4"}), (True, {"mesh": "tensor=2,expert=2", "scan_layers": True})],
 )
-def test_int8_answers_as_a_wide_model_of_the_rounded_weights(tmp_path, moe, settings):
+def test_int8_answers_as_an_unquantised_model_of_the_rounded_weights(tmp_path, moe, settings):
     config = small_config(moe=moe, text={"num_hidden_layers": 2})
     tensors = random_tensors(config)
     rounded = dict(tensors)
-    for each in parameters(Config.from_dict(config)):
-        if is_quantised(each.path) or "lm_head" in each.path:
-            step = np.abs(tensors[each.hf_name]).max(1, keepdims=True) / 127
-            rounded[each.hf_name] = np.round(tensors[each.hf_name] / step) * step
-    narrow = load(write_checkpoint(tmp_path / "narrow", config, tensors), quantize="int8", **SMALL_ENGINE | settings)
-    wide = load(write_checkpoint(tmp_path / "wide", config, rounded), **SMALL_ENGINE)
-    assert (quantised_dtypes_of(narrow), quantised_dtypes_of(wide)) == ({"int8"}, set())
+    for parameter in parameters(Config.from_dict(config)):
+        if is_quantised(parameter.path) or "lm_head" in parameter.path:
+            step = np.abs(tensors[parameter.hf_name]).max(1, keepdims=True) / 127
+            rounded[parameter.hf_name] = np.round(tensors[parameter.hf_name] / step) * step
+    quantised = load(
+        write_checkpoint(tmp_path / "quantised", config, tensors), quantize="int8", **SMALL_ENGINE | settings
+    )
+    unquantised = load(write_checkpoint(tmp_path / "unquantised", config, rounded), **SMALL_ENGINE)
+    assert (quantised_dtypes_of(quantised), quantised_dtypes_of(unquantised)) == ({"int8"}, set())
 
     def answer(model):
         return model.generate("What is this?", temperature=0, max_new_tokens=4, ignore_eos=True).logprobs
 
-    np.testing.assert_allclose(answer(narrow), answer(wide), rtol=0, atol=1e-4)
-    narrow.engine.update_weights({name: values[::-1].copy() for name, values in tensors.items()})
-    assert quantised_dtypes_of(narrow) == {"int8"}
-    assert np.abs(np.subtract(answer(narrow), answer(wide))).max() > 0.05
+    np.testing.assert_allclose(answer(quantised), answer(unquantised), rtol=0, atol=1e-4)
+    quantised.engine.update_weights({name: values[::-1].copy() for name, values in tensors.items()})
+    assert quantised_dtypes_of(quantised) == {"int8"}
+    assert np.abs(np.subtract(answer(quantised), answer(unquantised))).max() > 0.05
 
 
 def test_fp8_stays_fp8_unless_asked_even_if_the_checkpoint_exempts_a_projection(tmp_path):

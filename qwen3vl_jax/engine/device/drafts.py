@@ -33,10 +33,8 @@ class DraftRows:
         seq = (starts[1:] <= row[:, None]).sum(1)
         is_real = row < starts[-1]
         is_seen = is_real[:, None] & (jnp.arange(batch.drafts.shape[1]) < (row - starts[seq])[:, None])
-        slots, drafts = (
-            jnp.where(is_real, take_rows(batch.slots, seq), -1),
-            jnp.where(is_seen, take_rows(batch.drafts, seq), -1),
-        )
+        slots = jnp.where(is_real, take_rows(batch.slots, seq), -1)
+        drafts = jnp.where(is_seen, take_rows(batch.drafts, seq), -1)
         return DraftRows(jnp.asarray(counts), starts[:-1], slots, drafts)
 
     @property

@@ -173,9 +173,8 @@ class StepFunctions:
     def encode(self, params: Params, state: State, batch: EncodeBatch) -> tuple[State, None]:
         """Runs the vision tower, and stores its features."""
         features = cast(Array, self.model.apply({"params": params}, batch.patches, method="encode"))
-        return state.replace(
-            features=self._by_shard(put_rows)(state.features, batch.rows, lax.collapse(features, 1))
-        ), None
+        store = self._by_shard(put_rows)(state.features, batch.rows, lax.collapse(features, 1))
+        return state.replace(features=store), None
 
     def prefill(self, params: Params, state: State, batch: PrefillBatch) -> tuple[State, None]:
         """Runs the decoder over chunks of prompts and any decodes in the same batch, and stores the hidden states."""
@@ -186,9 +185,8 @@ class StepFunctions:
             ids, positions, rows = map(jnp.asarray, (batch.token_ids, batch.positions, batch.feature_rows))
             slots, cached, new = map(jnp.asarray, (batch.slots, batch.cached, batch.new))
             paged = paged_batch(self.sizes, page_table, slots, cached, new, tokens=len(ids))
-            features = (
-                take_rows(store, rows).astype(self.model.dtype).reshape(len(ids), -1, self.config.text.hidden_size)
-            )
+            features = take_rows(store, rows).astype(self.model.dtype)
+            features = features.reshape(len(ids), -1, self.config.text.hidden_size)
             ids = jnp.where(ids < 0, last_tokens[-1 - ids], ids)
             return Tokens(ids, positions, jnp.asarray(paged.slot_mapping) >= 0, rows >= 0, features), paged
 
