@@ -4,6 +4,7 @@ The first launch solves all chunks at once. In the second, a thread block keeps 
 its registers, and takes it through a sequence's chunks.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -206,7 +207,7 @@ def _indices(axis: int) -> Array:
     return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, (ROWS, ROWS), axis), WGMMA)
 
 
-def _along(ref: Ref, axis: int, function: Any = lambda x: x) -> Array:
+def _along(ref: Ref, axis: int, function: Callable[[Array], Array] = lambda x: x) -> Array:
     """Loads a value for each token, applies `function`, and lays the results along one axis of a square."""
     values = plgpu.load(ref, layout=WGMMA.reduce(1 - axis), optimized=False)
     return lax.broadcast_in_dim(function(values), (ROWS, ROWS), [axis])

@@ -1,6 +1,6 @@
 """Paged attention on a TPU, through the kernel that JAX ships."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ def paged_attention(
     cache: Array,
     batch: PagedBatch,
     first_page: Array,
-    kernel: Any = ragged_paged_attention,
+    kernel: Callable[..., Array] = ragged_paged_attention,
     *,
     keys: int = 1024,
     prefill_queries: int = 32,
